@@ -1,0 +1,60 @@
+"""Judge a history. Everything here is a pure function of it; docs/checker.md explains the rules."""
+
+from collections.abc import Iterator, Sequence
+
+from .counter_rules import CounterRules
+from .findings import Finding, Verdict, Words, find, value
+from .history import CONFIRMED_ADD, SESSION_ADD, Call, History
+from .session_rules import session_missteps, shared_sessions
+
+
+def check(
+    history: History, *, replicas: Sequence[str] = (), profile: str | None = None, faults: bool = False
+) -> Verdict:
+    """With `faults`, calls may fail or end unknown. Every other rule holds regardless."""
+    ok = [call for call in history.calls if call.outcome == "ok"]
+    errors = [call for call in history.calls if call.outcome != "ok"]
+    words = Words(min((call.start for call in history.calls), default=0.0))
+    findings = [
+        find("empty", [] if ok else [len(errors)], lambda total: f"none of {total:,} calls succeeded"),
+        find("hang", [call for call in errors if call.hung], words.error),
+    ]
+    if not faults:
+        findings.append(unwanted_errors(errors, words))
+    if replicas:
+        idle = sorted(set(replicas) - {call.replica for call in ok})
+        findings.append(find("idle_replica", idle, lambda name: f"{name} answered no call"))
+    if profile == "shared":
+        findings += shared_sessions(ok, errors, replicas, words)
+    lost = duplicated = 0
+    if history.counted:
+        counter = CounterRules(ok, errors, history.final, words)
+        missteps = list(session_missteps(history.calls))
+        findings += counter.findings()
+        if any(call.tool == SESSION_ADD for call in ok):
+            findings.append(find("session", missteps, lambda step: step.describe(words)))
+        lost = counter.lost + sum(max(0, step.least - value(step.call)) for step in missteps)
+        duplicated = counter.extra + sum(max(0, value(step.call) - step.most) for step in missteps)
+    return Verdict(tuple(findings), tuple(blind_spots(history, ok, replicas)), lost, duplicated)
+
+
+def unwanted_errors(errors: Sequence[Call], words: Words) -> Finding:
+    first_of_each: dict[str, Call] = {}
+    for call in errors:
+        first_of_each.setdefault(call.error, call)
+    return find("errors", list(first_of_each.values()), words.error, len(errors))
+
+
+def blind_spots(history: History, ok: Sequence[Call], replicas: Sequence[str]) -> Iterator[str]:
+    if not history.counted:
+        yield "whether effects were lost, repeated or reordered, and whether results are right: that needs the counter"
+    else:
+        tools = {call.tool for call in ok}
+        if SESSION_ADD not in tools:
+            yield "session state: no call counted within a session"
+        if CONFIRMED_ADD not in tools:
+            yield "elicitation: no call was confirmed"
+    if not replicas:
+        yield "whether every replica served calls: their names were not given"
+    for era in sorted({"modern", "legacy"} - {call.era for call in ok}):
+        yield f"the {era} protocol era: no call succeeded in it"

@@ -1,0 +1,81 @@
+"""What the checker says, and the words it says it in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+from .history import Call
+
+T = TypeVar("T")
+
+EXAMPLES = 3
+
+CLAIMS = {
+    "empty": "some calls succeeded",
+    "errors": "no call failed or ended unknown",
+    "hang": "no call hung",
+    "final": "the final count could be read",
+    "repeated": "no value was given twice",
+    "lost": "no increment was lost",
+    "extra": "no increment was extra",
+    "order": "values follow real time",
+    "read": "reads are within bounds",
+    "session": "each session counts 1, 2, 3",
+    "lost_session": "no session was lost",
+    "spread": "sessions are spread over replicas",
+    "idle_replica": "every replica served calls",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One rule that was applied. It held where `count` is 0."""
+
+    kind: str
+    claim: str
+    count: int
+    examples: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: tuple[Finding, ...]
+    unverified: tuple[str, ...]
+    """What this history cannot show, each with the reason."""
+    lost: int
+    """Acknowledged increments that are missing from the counts."""
+    duplicated: int
+    """Increments in the counts that no call accounts for."""
+
+    @property
+    def violations(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.count]
+
+    @property
+    def passed(self) -> bool:
+        return not self.violations
+
+
+def find(kind: str, cases: Sequence[T], describe: Callable[[T], str], count: int | None = None) -> Finding:
+    return Finding(kind, CLAIMS[kind], len(cases) if count is None else count, tuple(map(describe, cases[:EXAMPLES])))
+
+
+def value(call: Call) -> int:
+    return cast(int, call.value)
+
+
+@dataclass(frozen=True)
+class Words:
+    """Describes calls, with times counted from the first."""
+
+    origin: float
+
+    def call(self, call: Call) -> str:
+        where = f" on {call.replica}" if call.replica else ""
+        return f"{call.tool}{where} ({call.start - self.origin:.4f} to {call.end - self.origin:.4f} s)"
+
+    def answer(self, call: Call) -> str:
+        return f"{self.call(call)} got {call.value}"
+
+    def error(self, call: Call) -> str:
+        return f"{call.era} {self.call(call)} {'failed' if call.outcome == 'failed' else 'is unknown'}: {call.error}"

@@ -1,0 +1,86 @@
+"""What happened to each call, and the files through which Locust's workers hand that over."""
+
+import gc
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+Outcome = Literal["ok", "failed", "unknown"]
+Era = Literal["modern", "legacy"]
+
+ADD = "counter"
+READ = "read_counter"
+SESSION_ADD = "session_counter"
+CONFIRMED_ADD = "confirmed_counter"
+
+
+class Call(NamedTuple):
+    tool: str
+    """A tool's name, or "initialize" or "DELETE" where opening or ending a session went wrong."""
+    outcome: Outcome
+    """A failed call was certainly not applied. An unknown one may have been applied, or may yet be."""
+    start: float
+    """From `time.monotonic()`, which all processes of a machine share."""
+    end: float
+    value: int | None = None
+    replica: str = ""
+    era: Era = "modern"
+    session: str = ""
+    """A label of ours, since the real id would let a reader of the report use the session."""
+    under_way: bool = False
+    """A stream or an elicitation began before the final answer. Otherwise the call is plain."""
+    hung: bool = False
+    lost_session: bool = False
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class History:
+    calls: Sequence[Call]
+    final: int | None = None
+    """The counter after the last call, or None where it could not be read."""
+    counted: bool = True
+    """False where another tool than the counter was loaded, so that the calls have no values."""
+
+
+class HistoryWriter:
+    """Appends calls to a file, a batch to a line, which reads back much faster than a call to a line."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._batch: list[Call] = []
+
+    def add(self, call: Call) -> None:
+        self._batch.append(call)
+
+    def flush(self) -> None:
+        if self._batch:
+            with self._path.open("a") as file:
+                file.write(json.dumps(self._batch, separators=(",", ":")) + "\n")
+            self._batch.clear()
+
+
+class HistoryReader:
+    """Follows a file that a `HistoryWriter` may still be writing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offset = 0
+
+    def new_calls(self) -> list[Call]:
+        calls: list[Call] = []
+        if not self.path.exists():
+            return calls
+        # Calls hold no cycles, and the collector would walk all of them again and again as they pile up.
+        gc.disable()
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self._offset)
+                while (line := file.readline()).endswith(b"\n"):
+                    self._offset += len(line)
+                    calls += map(Call._make, json.loads(line))
+        finally:
+            gc.enable()
+        return calls
