@@ -1,0 +1,45 @@
+# Each target is a thin call of the mcp-replicas command.
+.DEFAULT_GOAL := help
+CLI := mcp-replicas
+-include dev.mk
+
+# $(call option,NAME,--flag): the flag and the variable's text, quoted, if it is set.
+option = $(if $(value $1),$2 '$(subst ','\'',$(value $1))')
+switch = $(if $(filter-out 0 no false,$($1)),$2)
+
+.PHONY: up down status logs scale rollout loadtest drill demo bench help
+
+up: $(TOOLS) ## Start or switch the stack [PROFILE=stateless] [REPLICAS=3] [PORT=8931] [APP=server.py:mcp] [RUNTIME=docker|native] [HA=1]
+	@$(CLI) up $(call option,PROFILE,--profile) $(call option,REPLICAS,--replicas) $(call option,PORT,--port) \
+		$(call option,RUNTIME,--runtime) $(call switch,HA,--ha) $(call option,APP,--)
+
+down: $(TOOLS) ## Stop the stack and keep its data [WIPE=1]
+	@$(CLI) down $(call switch,WIPE,--wipe)
+
+status: $(TOOLS) ## Show each process's health and load [JSON=1]
+	@$(CLI) status $(call switch,JSON,--json)
+
+logs: $(TOOLS) ## Show the logs [FOLLOW=1]
+	@$(CLI) logs $(call switch,FOLLOW,--follow)
+
+scale: $(TOOLS) ## Change the number of replicas: REPLICAS=5
+	@$(CLI) scale $(call option,REPLICAS,--)
+
+rollout: $(TOOLS) ## Replace each replica with the current code, one at a time
+	@$(CLI) rollout
+
+loadtest: $(TOOLS) ## Load the stack and verify the counts [USERS=50] [DURATION=20s] [WORKERS=1] [WEB=1]
+	@$(CLI) loadtest $(call option,USERS,--users) $(call option,DURATION,--duration) \
+		$(call option,WORKERS,--workers) $(call switch,WEB,--web)
+
+drill: $(TOOLS) ## Verify the counts while injecting faults [FAULTS="kill-replica rollout"] [USERS=30]
+	@$(CLI) drill $(call option,USERS,--users) $(foreach fault,$(FAULTS),$(call option,fault,--fault))
+
+demo: $(TOOLS) ## Show how one process and several differ
+	@$(CLI) demo
+
+bench: $(TOOLS) ## Measure against the stock SDK and FastMCP [SUITES="core wide"] [RUNS=3]
+	@$(CLI) bench $(call option,RUNS,--runs) $(foreach suite,$(SUITES),$(call option,suite,--suite))
+
+help: ## Show this list
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

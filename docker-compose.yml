@@ -1,0 +1,223 @@
+# mcp-replicas: nginx -> N replicas -> Redis.
+#
+#   docker compose up                                  the stateless profile
+#   docker compose --profile sticky up                 or shared, or naive
+#   HA=1 docker compose --profile shared --profile ha up
+#   docker compose run --rm loadtest                   against whichever profile is up
+#   docker compose --profile '*' down                  before switching; add -v to wipe the data
+#
+# Settings and your server's own variables go in .env. Each profile has an nginx of its own that
+# knows only that profile's replicas, so two profiles never mix: the second is refused the port.
+
+x-hardened: &hardened
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  restart: unless-stopped
+  logging:
+    driver: json-file
+    options: {max-size: 20m, max-file: "3"}
+
+x-probe: &probe
+  interval: 3s
+  timeout: 3s
+  retries: 3
+  start_period: 60s
+
+x-build: &build
+  context: ${BUILD_CONTEXT:-.}
+  dockerfile: ${DOCKERFILE:-services/Dockerfile}
+  network: ${BUILD_NETWORK:-default}
+  args:
+    LIBRARY: ${LIBRARY:-.}
+    APP_DIR: ${APP_DIR:-services/counter}
+
+x-replica-environment: &replica-environment
+  # The bundled Redis: by its name, or with HA=1 through the Sentinels.
+  MCP_REPLICAS_REDIS_URL: ${MCP_REPLICAS_REDIS_URL:-redis${HA:++sentinel}://${HA:+sentinel-1,sentinel-2,sentinel-3/}redis?password_file=/secrets/redis-password}
+  MCP_REPLICAS_PROXY_SECRET_FILE: /secrets/proxy-secret
+  MCP_REPLICAS_WORKERS: ${MCP_REPLICAS_WORKERS:-2}
+  MCP_REPLICAS_METRICS_PORT: 9100
+  MCP_REPLICAS_TOKENS: ${MCP_REPLICAS_TOKENS:-}
+  MCP_REPLICAS_REPLICA_TIMEOUT: ${MCP_REPLICAS_REPLICA_TIMEOUT:-9}
+  MCP_REPLICAS_BIND: ${MCP_REPLICAS_BIND:-127.0.0.1} # replicas refuse a public address without auth
+
+x-replica: &replica
+  <<: *hardened
+  build: {<<: *build, target: replica}
+  command: ["${APP:-server.py:mcp}", --host, 0.0.0.0, --port, "8000"]
+  user: "10001:999" # the group that may read Redis's password
+  scale: ${REPLICAS:-3}
+  env_file: [{path: "${ENV_FILE:-.env}", required: false}]
+  volumes: ["secrets:/secrets:ro"]
+  networks:
+    front: {aliases: [replica]} # for Prometheus to find them by
+    data: {}
+  stop_grace_period: ${STOP_SECONDS:-40}s # beyond MCP_REPLICAS_GRACE
+  depends_on:
+    redis: {condition: service_healthy}
+    sentinel-1: {condition: service_healthy, required: false}
+  healthcheck:
+    <<: *probe
+    # The image has no curl, and starting Python for each probe would cost a tenth of a core.
+    test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/8000 && printf "GET /readyz HTTP/1.0\r\n\r\n" >&3 && grep -q "^HTTP/1.1 200" <&3']
+
+x-nginx-environment: &nginx-environment
+  PROXY_SECRET_FILE: /secrets/proxy-secret
+  REPLICA_TIMEOUT: ${MCP_REPLICAS_REPLICA_TIMEOUT:-9}
+  TLS_DIR: /tls
+
+x-nginx: &nginx
+  <<: *hardened
+  image: nginx:1.31
+  entrypoint: [sh, /etc/mcp-replicas/start.sh]
+  user: nginx
+  ports: [{host_ip: "${MCP_REPLICAS_BIND:-127.0.0.1}", published: "${PORT:-8931}", target: 8080}]
+  volumes:
+    - ./nginx:/etc/mcp-replicas:ro
+    - secrets:/secrets:ro
+    - ${TLS_DIR:-tls}:/tls:ro # a folder with tls.crt and tls.key; by default an empty volume
+  networks:
+    front: {aliases: [nginx]}
+  stop_signal: SIGTERM # the image's SIGQUIT waits for streams that never end
+  healthcheck:
+    <<: *probe
+    test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/8080"]
+
+x-redis-environment: &redis-environment
+  HA: ${HA:-}
+  PRIMARY: redis 6379
+
+x-redis: &redis
+  <<: *hardened
+  image: redis:8.8
+  entrypoint: [sh, /redis.sh]
+  command: [server]
+  user: redis
+  networks: [data]
+  depends_on:
+    secrets: {condition: service_completed_successfully}
+  healthcheck:
+    <<: *probe
+    test: [CMD-SHELL, "sh /redis.sh cli ping | grep -q PONG"]
+
+x-sentinel: &sentinel
+  <<: *redis
+  profiles: [ha]
+  command: [sentinel]
+  depends_on:
+    redis: {condition: service_healthy}
+    redis-2: {condition: service_healthy}
+    redis-3: {condition: service_healthy}
+
+x-mounts:
+  - &script ./services/redis.sh:/redis.sh:ro
+  - &secrets secrets:/secrets:ro
+
+services:
+  stateless:
+    <<: *replica
+    profiles: ["", stateless] # "" is active when no profile is chosen
+    environment: {<<: *replica-environment, MCP_REPLICAS_PROFILE: stateless}
+  nginx-stateless:
+    <<: *nginx
+    profiles: ["", stateless]
+    environment: {<<: *nginx-environment, UPSTREAM: "stateless:8000"}
+    depends_on: {stateless: {condition: service_healthy}}
+
+  sticky:
+    <<: *replica
+    profiles: [sticky]
+    environment: {<<: *replica-environment, MCP_REPLICAS_PROFILE: sticky, MCP_REPLICAS_WORKERS: 1}
+  nginx-sticky:
+    <<: *nginx
+    profiles: [sticky]
+    environment: {<<: *nginx-environment, UPSTREAM: "sticky:8000"}
+    depends_on: {sticky: {condition: service_healthy}}
+
+  shared:
+    <<: *replica
+    profiles: [shared]
+    environment: {<<: *replica-environment, MCP_REPLICAS_PROFILE: shared}
+  nginx-shared:
+    <<: *nginx
+    profiles: [shared]
+    environment: {<<: *nginx-environment, UPSTREAM: "shared:8000"}
+    depends_on: {shared: {condition: service_healthy}}
+
+  # Keeps counts in each process: the bug, for the load test to catch.
+  naive:
+    <<: *replica
+    profiles: [naive]
+    environment: {<<: *replica-environment, MCP_REPLICAS_PROFILE: naive}
+  nginx-naive:
+    <<: *nginx
+    profiles: [naive]
+    environment: {<<: *nginx-environment, UPSTREAM: "naive:8000"}
+    depends_on: {naive: {condition: service_healthy}}
+
+  secrets:
+    <<: *hardened
+    image: redis:8.8
+    entrypoint: [sh, /redis.sh, secrets]
+    user: redis
+    restart: "no"
+    network_mode: none
+    volumes: [*script, "secrets:/data"] # a new volume takes its owner from /data, so root is not needed
+
+  redis:
+    <<: *redis
+    environment: {<<: *redis-environment, HOST: redis}
+    volumes: [*script, *secrets, "redis:/data"]
+  redis-2:
+    <<: *redis
+    profiles: [ha]
+    environment: {<<: *redis-environment, HOST: redis-2}
+    volumes: [*script, *secrets, "redis-2:/data"]
+  redis-3:
+    <<: *redis
+    profiles: [ha]
+    environment: {<<: *redis-environment, HOST: redis-3}
+    volumes: [*script, *secrets, "redis-3:/data"]
+  sentinel-1:
+    <<: *sentinel
+    environment: {<<: *redis-environment, HOST: sentinel-1, PORT: 26379}
+    volumes: [*script, *secrets, "sentinel-1:/data"]
+  sentinel-2:
+    <<: *sentinel
+    environment: {<<: *redis-environment, HOST: sentinel-2, PORT: 26379}
+    volumes: [*script, *secrets, "sentinel-2:/data"]
+  sentinel-3:
+    <<: *sentinel
+    environment: {<<: *redis-environment, HOST: sentinel-3, PORT: 26379}
+    volumes: [*script, *secrets, "sentinel-3:/data"]
+
+  loadtest:
+    <<: *hardened
+    profiles: [loadtest]
+    build: {<<: *build, target: loadtest}
+    command: [--url, "http://nginx:8080/mcp", --header, "Host: localhost", --users, "${USERS:-50}", --duration, "${DURATION:-20s}"]
+    environment: {MCP_TOKEN: "${MCP_TOKEN:-}"}
+    restart: "no"
+    networks: [front]
+    depends_on:
+      nginx-stateless: {condition: service_healthy, required: false}
+      nginx-sticky: {condition: service_healthy, required: false}
+      nginx-shared: {condition: service_healthy, required: false}
+      nginx-naive: {condition: service_healthy, required: false}
+
+networks:
+  front:
+  data:
+    internal: true # nginx and the outside cannot reach Redis
+
+volumes:
+  secrets:
+  tls:
+  redis:
+  redis-2:
+  redis-3:
+  sentinel-1:
+  sentinel-2:
+  sentinel-3:

@@ -1,0 +1,34 @@
+# For a checkout of mcp-replicas itself: installs the command into .venv, and tests it.
+PYTHON ?= python3
+BIN := .venv/bin
+CLI := $(BIN)/mcp-replicas
+TOOLS := .venv/installed
+LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: test test-slow conformance lint lock
+
+$(TOOLS): pyproject.toml requirements-dev.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
+	@echo "Installing the tools into .venv" >&2
+	@test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet $$(grep '^uv==' requirements-dev.lock); } >&2
+	@$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement requirements-dev.lock --editable .
+	@touch $@
+
+test: $(TOOLS) ## Run the tests
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+test-slow: $(TOOLS) ## Run the tests that take minutes: Docker, drills, other clients, conformance, packaging
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+
+conformance: $(TOOLS) ## Run the official MCP conformance suite through nginx
+	$(BIN)/pytest -m slow -s tests/conformance
+
+lint: $(TOOLS) ## Run ruff and mypy
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+lock: $(TOOLS) ## Update the lock files
+	$(LOCK) pyproject.toml --extra stack --group dev --output-file requirements-dev.lock
+	$(LOCK) pyproject.toml --constraint requirements-dev.lock --output-file services/requirements.lock
+	printf 'jinja2\nlocust\n' | $(LOCK) - --constraint requirements-dev.lock --output-file services/loadtest.lock

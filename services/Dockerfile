@@ -1,0 +1,33 @@
+# APP_DIR is your server's folder. LIBRARY holds mcp-replicas itself. Both are inside the build context.
+FROM python:3.13-slim AS base
+ARG LIBRARY=.
+ENV PYTHONPATH=/opt/mcp-replicas/src PYTHONUNBUFFERED=1 UV_SYSTEM_PYTHON=1 UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
+RUN pip install --no-cache-dir --root-user-action=ignore uv==0.14.0
+COPY ${LIBRARY}/services/requirements.lock /tmp/
+RUN uv pip install -r /tmp/requirements.lock
+
+FROM base AS loadtest
+ARG LIBRARY=.
+COPY ${LIBRARY}/services/loadtest.lock /tmp/
+RUN uv pip install -r /tmp/loadtest.lock
+COPY --chown=10001 ${LIBRARY}/src/mcp_replicas /opt/mcp-replicas/src/mcp_replicas
+COPY --chown=10001 ${LIBRARY}/loadtest /opt/mcp-replicas/loadtest
+USER 10001
+WORKDIR /tmp
+ENTRYPOINT ["python", "-m", "mcp_replicas", "loadtest"]
+
+FROM base AS replica
+ARG LIBRARY=.
+ARG APP_DIR=services/counter
+COPY --chown=10001 ${LIBRARY}/src/mcp_replicas /opt/mcp-replicas/src/mcp_replicas
+COPY --chown=10001 ${APP_DIR} /app
+WORKDIR /app
+# mcp-replicas is already here, whatever your requirements say about where to get it.
+RUN echo mcp-replicas >/tmp/excluded \
+    && for file in requirements.txt pyproject.toml; do \
+         if [ -e $file ]; then exec uv pip install --excludes /tmp/excluded -r $file; fi; \
+       done
+USER 10001
+EXPOSE 8000 9100
+ENTRYPOINT ["python", "-m", "mcp_replicas", "serve"]
+CMD ["server.py:mcp", "--host", "0.0.0.0", "--port", "8000"]

@@ -1,0 +1,148 @@
+"""The ASGI app of one replica: the user's server, with our transport in the place of its MCP endpoint."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import signal
+import threading
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.routing import Router
+from starlette.types import Message, Receive, Scope, Send
+
+from . import auth, metrics, safety, sdk, tracing
+from .calls.call import Call, current_call
+from .link.address import Address
+from .request_state import KeyRing, SharedCodec
+from .sessions.memory import MemorySessions
+from .settings import Settings
+from .transport import door, lifecycle, wire
+from .transport.endpoint import Endpoint
+from .transport.inbound import SCOPE_KEY
+from .transport.reply import spawn
+from .transport.stamp import Stamps
+from .transport.worker import Worker
+
+_MCP_PATHS = (sdk.PATH, sdk.PATH + "/")
+
+
+def create_app(server: object) -> "App":
+    """An ASGI app that serves an `MCPServer`, a low-level `Server` or a FastMCP server at /mcp.
+
+    Settings come from the `MCP_REPLICAS_*` variables. Make one app for each server object.
+    """
+    return App(sdk.host(server), Settings.read(os.environ))
+
+
+class App:
+    def __init__(self, hosted: sdk.Hosted, settings: Settings) -> None:
+        safety.check(settings, server_has_auth=hosted.has_auth)
+        self._hosted = hosted
+        self._settings = settings
+        self._door = door.Door(settings)
+        self._stamps = Stamps(settings)
+        self._ring = KeyRing(settings)
+        self._identity = (b"x-replica", settings.replica.encode())
+        self._lifespan_runner = Router(lifespan=self.lifespan)
+        self._endpoint = Endpoint()
+        self._mcp = hosted.around(self._endpoint)
+        if settings.has_auth:
+            self._mcp = auth.protect(self._mcp, settings)
+            hosted.app.routes.extend(auth.metadata_routes(settings, sdk.PATH))
+        if settings.redis_url:
+            Address(settings.redis_url.get_secret_value())  # a bad URL fails now, not in each worker
+        if settings.profile != "naive":
+            hosted.share_request_state(functools.partial(SharedCodec, self._ring))
+        if settings.profile in ("sticky", "shared"):
+            lifecycle.install_handlers(hosted)
+        hosted.allow_listeners(settings.max_streams)
+        tracing.make_lazy(hosted.kernel)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await (self._lifespan_runner if scope["type"] == "lifespan" else self._hosted.app)(scope, receive, send)
+            return
+        cors: wire.Headers = ()
+
+        def send_as_replica(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), self._identity, *cors]
+            return send(message)
+
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        headers = dict(scope["headers"])
+        try:
+            if path in _MCP_PATHS:
+                cors = self._door.admit(scope, headers)
+            call = self._stamps.read(scope, headers)
+        except wire.Refusal as refusal:
+            await refusal.send(send_as_replica)
+            return
+        if path not in _MCP_PATHS:
+            await self._serve_other(path, call, scope, receive, send_as_replica)
+        elif cors and scope["method"] == "OPTIONS":
+            await wire.respond(send_as_replica, 200, headers=door.preflight(headers))
+        else:
+            scope["app"], scope[SCOPE_KEY] = self._hosted.app, (headers, call)
+            await self._mcp(scope, receive, send_as_replica)
+
+    async def _serve_other(self, path: str, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+        if path in ("/healthz", "/readyz"):
+            worker = self._endpoint.worker
+            obstacle = None if path == "/healthz" else await worker.obstacle() if worker else "not started"
+            await wire.respond(send, 503 if obstacle else 200, wire.encode({"status": obstacle or "ok"}))
+        elif path == "/metrics" and self._is_metrics_port(scope):
+            await wire.respond(send, 200, metrics.exposition(), media_type=CONTENT_TYPE_LATEST.encode())
+        else:
+            call.is_over = True  # nginx never resends these, so only its id is of use, in logs
+            token = current_call.set(call)
+            try:
+                await self._hosted.app(scope, receive, send)
+            finally:
+                current_call.reset(token)
+
+    def _is_metrics_port(self, scope: Scope) -> bool:
+        return self._settings.metrics_port is not None and scope["server"][1] == self._settings.metrics_port
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, _: object = None) -> AsyncIterator[None]:
+        """Runs by itself under an ASGI server. An app that mounts this one must enter it."""
+        worker, app = Worker(self._hosted, self._settings, self._ring), self._hosted.app
+        with safety.no_sibling_workers(self._settings), _drain_before_exit(worker):
+            async with worker.running(), app.router.lifespan_context(app):
+                worker.lifespan_state = self._hosted.lifespan_state
+                self._endpoint.worker = worker
+                try:
+                    yield
+                finally:
+                    self._endpoint.worker = None
+                    if isinstance(worker.sessions, MemorySessions):
+                        await worker.sessions.close()
+
+
+@contextlib.contextmanager
+def _drain_before_exit(worker: Worker) -> Iterator[None]:
+    """uvicorn waits for open streams before it tells the app of a shutdown, so get ahead of its signal handlers."""
+    loop = asyncio.get_running_loop()
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
+
+    async def drain_then_exit(number: int) -> None:
+        # gunicorn repeats SIGTERM, but a second Ctrl-C means now.
+        if not worker.traffic.is_draining:
+            await worker.drain()
+        elif number == signal.SIGTERM:
+            return
+        signal.signal(number, handlers[number])
+        signal.raise_signal(number)
+
+    for number in numbers:
+        signal.signal(number, lambda number, _: loop.call_soon_threadsafe(lambda: spawn(drain_then_exit(number))))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, handlers[number])

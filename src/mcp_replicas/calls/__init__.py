@@ -1,0 +1,1 @@
+"""A call's identity across attempts, and what keeps it from taking effect twice."""

@@ -1,0 +1,29 @@
+"""Turns a caller's `Idempotency-Key` into the identity of one round of one call."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mcp.shared.exceptions import MCPError
+from mcp_types import INVALID_REQUEST
+
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
+
+
+def identify(key: str, principal: str, method: str, params: Mapping[str, Any], modern: bool) -> tuple[str, str]:
+    """The name of the call's record, and the fingerprint that a repeat must match."""
+    key = key.strip('"')  # the header's draft standard writes it as a quoted string
+    if not 0 < len(key) <= 255:
+        raise MCPError(INVALID_REQUEST, "Idempotency-Key must have 1 to 255 characters")
+    if not principal and not _UUID.fullmatch(key):
+        raise MCPError(INVALID_REQUEST, "Idempotency-Key must be a UUID: without auth, all callers share one scope")
+    answers = params.get("inputResponses")
+    this_round = (params.get("requestState"), sorted(answers) if isinstance(answers, dict) else None)
+    arguments = {name: value for name, value in params.items() if name != "_meta"}
+    return "key:" + _digest(principal, key, this_round), _digest(method, arguments, modern)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

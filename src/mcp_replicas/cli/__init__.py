@@ -1,0 +1,30 @@
+"""The `mcp-replicas` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+from typing import Any
+
+import click
+
+from ..errors import SetupError
+from . import proof, replica, stack
+
+_STACK_EXTRA = {"dotenv", "jinja2", "locust", "platformdirs", "psutil", "rattler", "supervisor", "uv"}
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SetupError as error:
+            raise click.ClickException(str(error)) from None
+        except ModuleNotFoundError as error:
+            if ctx.invoked_subcommand == "serve" or error.name not in _STACK_EXTRA:
+                raise
+            raise click.ClickException(f"{error}. Install mcp-replicas with its `stack` extra.") from None
+
+
+main = _Commands(
+    "mcp-replicas",
+    [replica.serve, *stack.COMMANDS, *proof.COMMANDS],
+    help="Run N replicas of an MCP server as one server, and prove that they behave like one.",
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
+)

@@ -1,0 +1,106 @@
+"""The commands that put a deployment to the test."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+def _json_object(_: click.Context, __: click.Parameter, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise click.BadParameter("must be a JSON object")
+    return value
+
+
+def _headers(_: click.Context, __: click.Parameter, lines: tuple[str, ...]) -> dict[str, str]:
+    token = os.environ.get("MCP_TOKEN", "").strip()
+    headers = {}
+    for line in (*([f"Authorization: Bearer {token}"] if token else []), *lines):
+        if not (match := re.fullmatch(r"([\w-]+): *([ -~]*)", line, re.ASCII)):
+            raise click.BadParameter("a header must look like 'Name: value', and it and MCP_TOKEN be printable ASCII")
+        headers[match[1].title()] = match[2].strip()
+    return headers
+
+
+def _seconds(_: click.Context, __: click.Parameter, text: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh]?)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise click.BadParameter("must look like 20s, 5m or 1h")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600}[match[2]]
+
+
+def _target_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--ca-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Trust this CA."),
+        click.option(
+            "--header",
+            "headers",
+            multiple=True,
+            callback=_headers,
+            help="'Name: value'. Put a bearer token in MCP_TOKEN instead, out of the process list.",
+        ),
+        click.option("--args", "arguments", default="{}", callback=_json_object, help="The tool's arguments, as JSON."),
+        click.option("--tool", help="A tool to call."),
+    ):
+        command = option(command)
+    return command
+
+
+def _import_from_kit() -> None:
+    from .. import kit
+
+    sys.path.insert(0, str(kit.SHIPPED))
+
+
+@click.command()
+@click.option("--url", help="Default: this folder's stack.")
+@_target_options
+@click.option("--users", default=50, type=click.IntRange(1))
+@click.option("--duration", default="20s", callback=_seconds)
+@click.option("--workers", default=1, type=click.IntRange(1), help="Locust processes.")
+@click.option("--web", is_flag=True, help="Open Locust's web UI on loopback.")
+@click.option("--out", default="reports", type=click.Path(file_okay=False, path_type=Path))
+def loadtest(url: str | None, **options: Any) -> None:
+    """Load a deployment with Locust. Exits with 0 only if the counts are consistent."""
+    _import_from_kit()
+    from loadtest.run import Plan, run
+
+    if url:
+        sys.exit(run(Plan(url, **options)))
+    from loadtest.own_stack import plan_for
+
+    from ..stack.stack import Stack
+
+    sys.exit(run(plan_for(Stack.running(Path.cwd()), **options)))
+
+
+@click.command()
+@click.argument("url")
+@_target_options
+@click.option("--json", "as_json", is_flag=True)
+def check(url: str, **options: Any) -> None:
+    """Examine any MCP deployment for the faults of scaling out. Exits with 1 on findings, 2 if it could not."""
+    from ..check import run
+
+    sys.exit(run(url, **options))
+
+
+@click.command()
+def demo() -> None:
+    """Show, by experiment, how one process and several differ."""
+    _import_from_kit()
+    from loadtest.demo import main
+
+    sys.exit(main())
+
+
+COMMANDS = (loadtest, check, demo)

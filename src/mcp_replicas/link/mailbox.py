@@ -1,0 +1,106 @@
+"""Follows Redis streams on one connection. Unlike pub/sub, a stream can be caught up with after a fault."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hiredis import pack_command
+from redis.asyncio.connection import AbstractConnection
+
+from ..outcomes import Unavailable
+from .link import ATTEMPT_TIMEOUT, CONNECTION_ERRORS, RECONNECT_DELAY, Link, exchange, unawaited
+
+logger = logging.getLogger(__name__)
+
+BLOCK_MS = 1000
+PRESENCE_MS = 3000
+LOGS = ("signals", "changes")
+
+_NEWEST = """
+local newest = redis.call('XREVRANGE', PREFIX .. ARGV[1], '+', '-', 'COUNT', 1)[1]
+return newest and newest[1] or broadcast(ARGV[1], '')
+"""
+
+
+@dataclass
+class Feed:
+    """`hear` gets each message, with `position` already at it. `missed` is called when some were lost."""
+
+    hear: Callable[[bytes], object] = lambda message: None
+    missed: Callable[[], None] = lambda: None
+    position: bytes = b"0-0"
+
+
+class Mailbox:
+    """The worker's own inbox, and two logs that all workers follow."""
+
+    def __init__(self, link: Link, worker: str) -> None:
+        self.inbox, self.signals, self.changes = Feed(), Feed(), Feed()
+        self.following = asyncio.Event()
+        self._link = link
+        self._presence = f"{link.prefix}worker:{worker}"
+        self._logs = dict(zip(LOGS, (self.signals, self.changes), strict=True))
+        # The inbox comes first, so that a subscription is known before the change that followed it.
+        self._inbox_key = f"{link.prefix}inbox:{worker}"
+        self._feeds = {self._inbox_key: self.inbox} | {link.prefix + log: feed for log, feed in self._logs.items()}
+        self._newest = link.script(_NEWEST)
+
+    async def be_present(self) -> None:
+        """Others take a worker for dead once this key is gone."""
+        try:
+            while True:
+                await asyncio.wait([self._announce()])
+                await asyncio.sleep(PRESENCE_MS / 3000)
+        finally:
+            unawaited(self._link.call("DEL", self._presence, self._inbox_key))
+
+    def _announce(self) -> "asyncio.Future[object]":
+        unawaited(answer := self._link.call("SET", self._presence, "", "PX", PRESENCE_MS))
+        return answer
+
+    async def run(self) -> None:
+        while True:
+            connection = None
+            try:
+                async with asyncio.timeout(ATTEMPT_TIMEOUT):
+                    connection = await self._link.address.connect()
+                await self._announce()
+                while True:
+                    await self._read(connection)
+            except (*CONNECTION_ERRORS, Unavailable) as error:
+                logger.debug("The mailbox will reconnect: %s", error)
+                await asyncio.sleep(RECONNECT_DELAY)
+            finally:
+                if connection:
+                    await connection.disconnect(nowait=True)
+
+    async def _read(self, connection: AbstractConnection) -> None:
+        # While the last entry heard is still in a log, nothing after it was trimmed or lost in a failover.
+        checks = [("XRANGE", self._link.prefix + log, feed.position, feed.position) for log, feed in self._logs.items()]
+        async with asyncio.timeout(ATTEMPT_TIMEOUT):
+            intact = await exchange(connection, [pack_command(check) for check in checks])
+        for (log, feed), found in zip(self._logs.items(), intact, strict=True):
+            if not found:
+                feed.position = await self._newest(log)
+                if self.following.is_set():
+                    feed.missed()
+        self.following.set()
+        positions = [feed.position for feed in self._feeds.values()]
+        read = pack_command(("XREAD", "BLOCK", BLOCK_MS, "STREAMS", *self._feeds, *positions))
+        async with asyncio.timeout(BLOCK_MS / 1000 + ATTEMPT_TIMEOUT):
+            (streams,) = await exchange(connection, [read])
+        if isinstance(streams, Exception):
+            raise streams
+        for key, entries in streams or ():
+            self._deliver(self._feeds[key.decode()], entries)
+
+    def _deliver(self, feed: Feed, entries: list[tuple[bytes, tuple[bytes, bytes]]]) -> None:
+        for feed.position, (_, message) in entries:
+            try:
+                if message:
+                    feed.hear(message)
+            except Exception:
+                logger.exception("Could not handle a message from another worker")
+        if feed is self.inbox:
+            unawaited(self._link.call("XTRIM", self._inbox_key, "MINID", feed.position))

@@ -1,0 +1,56 @@
+"""Prometheus metrics. `serve` gives the workers a shared folder, so a scrape sums over all of them."""
+
+import os
+from collections.abc import Callable
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+
+MAX_TOOL_LABELS = 200
+
+_calls = Counter("mcp_replicas_calls", "Requests answered.", ["method", "tool", "outcome"])
+_latency = Histogram(
+    "mcp_replicas_call_seconds",
+    "Time from a request's arrival to its answer.",
+    ["method", "tool"],
+    buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120),
+)
+refusals = Counter("mcp_replicas_refusals", "Requests refused before they ran.", ["status"])
+replays = Counter("mcp_replicas_replays", "Repeats answered from a record, and failed-over calls.", ["kind"])
+running = Gauge("mcp_replicas_running_calls", "Calls in progress.", multiprocess_mode="livesum")
+streams = Gauge("mcp_replicas_streams", "Open GET and listen streams.", multiprocess_mode="livesum")
+sessions = Gauge(
+    "mcp_replicas_sessions",
+    "Sessions: the replica's in sticky, the deployment's in shared.",
+    multiprocess_mode="livemax",
+)
+redis_up = Gauge("mcp_replicas_redis_up", "Whether every worker reaches Redis.", multiprocess_mode="livemin")
+
+
+class CallMetrics:
+    """Callers choose method and tool names, so only those that the server has become labels."""
+
+    def __init__(self, has_method: Callable[[str], bool], has_tool: Callable[[str], bool]) -> None:
+        self._has_method = has_method
+        self._has_tool = has_tool
+        self._tools = {""}
+        self._series: dict[tuple[str, str, str], tuple[Counter, Histogram]] = {}
+
+    def record(self, method: str, tool: str, outcome: str, seconds: float) -> None:
+        calls, latency = self._series.get((method, tool, outcome)) or self._admit(method, tool, outcome)
+        calls.inc()
+        latency.observe(seconds)
+
+    def _admit(self, method: str, tool: str, outcome: str) -> tuple[Counter, Histogram]:
+        if len(self._tools) <= MAX_TOOL_LABELS and (outcome == "ok" or self._has_tool(tool)):
+            self._tools.add(tool)
+        labels = (method if self._has_method(method) else "other", tool if tool in self._tools else "other")
+        series = self._series[*labels, outcome] = _calls.labels(*labels, outcome), _latency.labels(*labels)
+        return series
+
+
+def exposition() -> bytes:
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        return generate_latest(REGISTRY)
+    registry = CollectorRegistry()
+    multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    return generate_latest(registry)

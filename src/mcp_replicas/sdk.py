@@ -1,0 +1,171 @@
+"""The one module that touches private parts of the SDK and of FastMCP. tests/test_sdk.py guards each."""
+
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+from weakref import WeakSet
+
+from mcp.server import MCPServer, Server
+from mcp.server._malformed import check_request_id as check_request_id
+from mcp.server._malformed import recover_request_id as recover_request_id
+from mcp.server._otel import OpenTelemetryMiddleware as OpenTelemetryMiddleware
+from mcp.server._streamable_http_modern import _is_handler_error, _mcp_param_rejection
+from mcp.server.auth.middleware.auth_context import get_access_token
+from mcp.server.auth.provider import principal_components
+from mcp.server.request_state import (
+    AESGCMRequestStateCodec,
+    RequestStateBoundary,
+    RequestStateCodec,
+    RequestStateSecurity,
+)
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, SubscriptionBus
+from mcp.shared._otel import send_span as send_span
+from mcp.shared.subscriptions import ServerEvent
+from starlette.applications import Starlette
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from .calls.call import is_replayable
+from .errors import SetupError
+
+PATH = "/mcp"
+
+is_handler_error = _is_handler_error
+param_header_rejection = _mcp_param_rejection
+
+_chosen_policies: WeakSet[RequestStateSecurity] = WeakSet()
+
+
+def _note_chosen_policies() -> None:
+    """Once built, the SDK's per-process `requestState` key cannot be told from a user's own, so watch it being built."""
+    initialize, ephemeral = RequestStateSecurity.__init__, RequestStateSecurity.ephemeral
+
+    def chosen(self: RequestStateSecurity, **options: Any) -> None:
+        initialize(self, **options)
+        _chosen_policies.add(self)
+
+    def not_chosen(**options: Any) -> RequestStateSecurity:
+        _chosen_policies.discard(policy := ephemeral(**options))
+        return policy
+
+    RequestStateSecurity.__init__ = chosen  # type: ignore[method-assign, assignment]
+    RequestStateSecurity.ephemeral = staticmethod(not_chosen)  # type: ignore[method-assign]
+
+
+_note_chosen_policies()
+
+
+class Hosted:
+    """A user's low-level `Server`: its kernel, and its own ASGI app with auth and custom routes."""
+
+    def __init__(self, kernel: Server[Any], app: Starlette) -> None:
+        self.kernel = kernel
+        self.app = app
+        route = next(route for route in app.routes if isinstance(route, Route) and route.path == PATH)
+        self._guard: Any = None if hasattr(route.endpoint, "session_manager") else route.endpoint
+        self._stock_endpoint: Any = self._guard.app if self._guard else route.endpoint
+        entry = kernel.get_request_handler("subscriptions/listen")
+        self._listen = entry.handler if entry and isinstance(entry.handler, ListenHandler) else None
+
+    @property
+    def has_auth(self) -> bool:
+        return self._guard is not None
+
+    @property
+    def lifespan_state(self) -> Any:
+        """Available while `app`'s lifespan runs."""
+        return self._stock_endpoint.session_manager._lifespan_state
+
+    @property
+    def bus(self) -> SubscriptionBus | None:
+        return self._listen._bus if self._listen else None
+
+    @property
+    def has_own_bus(self) -> bool:
+        return self.bus is not None and type(self.bus) is not InMemorySubscriptionBus
+
+    def around(self, endpoint: ASGIApp) -> ASGIApp:
+        """`endpoint` in the place of the stock one: inside the server's auth and ASGI middleware."""
+        if self._guard:
+            self._guard.app, endpoint = endpoint, self._guard
+        for middleware, args, kwargs in reversed(self.app.user_middleware):
+            endpoint = middleware(endpoint, *args, **kwargs)
+        return endpoint
+
+    async def may_rerun(self, params: Mapping[str, Any]) -> bool:
+        """Whether a `tools/call` is to a replayable or read-only tool."""
+        entry = self.kernel.get_request_handler("tools/call")
+        return entry is not None and is_replayable(entry.handler)
+
+    def principal(self) -> str | None:
+        token = get_access_token()
+        return repr(principal_components(token)) if token else None
+
+    def allow_listeners(self, most: int) -> None:
+        if self._listen and self._listen._max_subscriptions == ListenHandler(self._listen._bus)._max_subscriptions:
+            self._listen._max_subscriptions = most
+
+    def divert_bus(self, publish: Callable[[ServerEvent], Awaitable[None]]) -> Callable[[ServerEvent], None]:
+        """Sends what is published on the per-process bus to `publish`. Returns what reaches the bus's listeners."""
+        bus: Any = self.bus
+        bus.publish = publish
+
+        def deliver(event: ServerEvent) -> None:
+            for listener in tuple(bus._listeners.values()):
+                listener(event)
+
+        return deliver
+
+    def share_request_state(self, replace: Callable[[RequestStateCodec], RequestStateCodec]) -> None:
+        for boundary in self.kernel.middleware:
+            if isinstance(boundary, RequestStateBoundary) and (policy := boundary._security) not in _chosen_policies:
+                # A policy built before this module was imported is the user's if the SDK would not have made it.
+                if isinstance(policy.codec, AESGCMRequestStateCodec) and len(policy.codec._ring) == 1:
+                    policy.codec = replace(policy.codec)
+
+
+class _HostedMCPServer(Hosted):
+    def __init__(self, server: MCPServer[Any]) -> None:
+        super().__init__(server._lowlevel_server, server.streamable_http_app(streamable_http_path=PATH))
+        self._find_tool = server._tool_manager.get_tool
+
+    async def may_rerun(self, params: Mapping[str, Any]) -> bool:
+        return _is_safe(self._find_tool(params["name"]))
+
+
+class _HostedFastMCP(Hosted):
+    def __init__(self, server: Any) -> None:
+        from fastmcp.server.sessions import current_principal
+
+        from .state.fastmcp import SharedKeyValue
+
+        if server._state_storage is None:
+            server._state_storage = SharedKeyValue()
+        # Host and Origin are checked once, at our door.
+        app = server.http_app(path=PATH, stateless_http=False, host_origin_protection=False)
+        super().__init__(server._mcp_server, app)
+        self._server = server
+        self._principal = current_principal
+
+    async def may_rerun(self, params: Mapping[str, Any]) -> bool:
+        # Only the server's own, unversioned tools: any other is found through providers that may do I/O.
+        return _is_safe(self._server._local_provider._components.get(f"tool:{params['name']}@"))
+
+    def principal(self) -> str | None:
+        return self._principal()
+
+
+def _is_safe(tool: Any) -> bool:
+    if tool is None:
+        return False
+    return is_replayable(getattr(tool, "fn", None)) or bool(tool.annotations and tool.annotations.read_only_hint)
+
+
+def host(server: object) -> Hosted:
+    if isinstance(server, MCPServer):
+        return _HostedMCPServer(server)
+    if isinstance(server, Server):
+        return Hosted(server, server.streamable_http_app(streamable_http_path=PATH))
+    if "fastmcp" in sys.modules and isinstance(server, sys.modules["fastmcp"].FastMCP):
+        return _HostedFastMCP(server)
+    raise SetupError(f"Expected an MCPServer, a low-level Server or a FastMCP server, not {type(server).__name__}")

@@ -1,0 +1,99 @@
+"""Runs one replica under gunicorn, or the server over stdio."""
+
+import atexit
+import contextlib
+import logging
+import math
+import os
+import resource
+import shutil
+import sys
+import tempfile
+from typing import Any
+
+from gunicorn.app.base import BaseApplication
+from gunicorn.arbiter import Arbiter
+
+from .app_spec import AppSpec
+from .errors import SetupError
+from .settings import Settings
+
+KEEP_ALIVE = 75  # longer than nginx's 60 s, so that nginx never reuses a connection that is being closed
+EXIT_SECONDS = 5  # after the grace, for the server's own lifespan to end
+
+
+def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
+    _share_metrics_between_workers()
+    with contextlib.suppress(ValueError):  # each stream is an open file, and the usual limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # Imported before the fork, which saves each worker the time and the memory. The user's server is
+    # imported after it, so that connections that it opens are not shared.
+    from prometheus_client.multiprocess import mark_process_dead
+
+    from . import logs, sdk
+    from .app import App
+    from .uvicorn_worker import Worker
+
+    mark_process_dead(os.getpid())  # type: ignore[no-untyped-call]
+    address = f"[{host}]" if ":" in host else host
+    options = {
+        "bind": [f"{address}:{number}" for number in (port, settings.metrics_port) if number],
+        "workers": settings.workers,
+        "worker_class": Worker,
+        "keepalive": KEEP_ALIVE,
+        "graceful_timeout": math.ceil(settings.grace) + EXIT_SECONDS,
+        "control_socket_disable": True,
+        "loglevel": "warning",  # until our own logging takes over
+        "on_starting": lambda _: logs.configure(settings),
+        "child_exit": lambda _, worker: mark_process_dead(worker.pid),  # type: ignore[no-untyped-call]
+    }
+
+    class Replica(BaseApplication):  # type: ignore[misc]
+        def load_config(self) -> None:
+            for name, value in options.items():
+                self.cfg.set(name, value)
+
+        def load(self) -> App:
+            try:
+                app = App(sdk.host(spec.load()), settings)
+            except SetupError as error:
+                logging.getLogger(__name__).error("%s", error)
+                sys.exit(Arbiter.WORKER_BOOT_ERROR)
+            logs.configure(settings)  # importing the server may have added handlers
+            return app
+
+    Replica().run()
+
+
+def check(spec: AppSpec, settings: Settings) -> None:
+    """Raises what would keep a replica from starting."""
+    from . import sdk
+    from .app import App
+
+    App(sdk.host(spec.load()), settings)
+
+
+def serve_stdio(spec: AppSpec) -> None:
+    import anyio
+    from mcp.server.stdio import stdio_server
+
+    from . import sdk
+    from .state import home
+    from .state.memory import MemoryBackend
+
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is the wire
+        hosted = sdk.host(spec.load())
+    home.find().session = MemoryBackend()
+
+    async def run(kernel: Any) -> None:
+        async with stdio_server() as (read, write):
+            await kernel.run(read, write, kernel.create_initialization_options())
+
+    anyio.run(run, hosted.kernel)
+
+
+def _share_metrics_between_workers() -> None:
+    """Must come before prometheus_client is imported."""
+    folder = os.environ["PROMETHEUS_MULTIPROC_DIR"] = tempfile.mkdtemp(prefix="mcp-replicas-metrics-")
+    master = os.getpid()
+    atexit.register(lambda: os.getpid() == master and shutil.rmtree(folder, ignore_errors=True))

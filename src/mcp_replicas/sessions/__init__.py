@@ -1,0 +1,1 @@
+"""Legacy sessions: their records, the logs of their streams, and signals about them between workers."""

@@ -1,0 +1,1 @@
+"""Runs nginx, the replicas and Redis, on Docker or as local processes."""

@@ -1,0 +1,180 @@
+"""The stack on Docker Compose."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from .. import kit
+from ..settings import PREFIX, PROFILES
+from .deployment import Deployment, write_private
+from .runtime import Process, Role, probe, run
+from .supervisor import without_settings
+
+_PORTS: dict[Role, int] = {"replica": 8000, "redis": 6379, "sentinel": 26379}
+_GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'
+
+
+def engine_answers() -> bool:
+    return bool(
+        shutil.which("docker")
+        and probe(["docker", "version", "--format", "{{.Server.Version}}"]).strip()
+        and probe(["docker", "compose", "version"])
+    )
+
+
+class Docker:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._state = deployment.state
+        folder = deployment.folder
+        # Beside a compose file, the name that plain `docker compose` would use, so both see one stack.
+        name = re.sub(r"[^a-z0-9_-]", "", folder.name.lower()).lstrip("_-")
+        unique = f"mcp-replicas-{name}-{hashlib.sha256(bytes(folder)).hexdigest()[:6]}"
+        self.project = os.environ.get("COMPOSE_PROJECT_NAME") or (name if name and kit.is_in(folder) else unique)
+        self._image = f"{self.project}-{deployment.profile}"
+
+    def prepare(self) -> None:
+        print("Building the image", file=sys.stderr)
+        probe(["docker", "tag", self._image, f"{self._image}:previous"])
+        self._stage()
+        self._compose("Could not build the image", "build", self._deployment.profile)
+
+    def _stage(self) -> None:
+        """The build context: the server's folder, with the library in it."""
+        context, project, settings = self._state / "context", self._deployment.project, self._deployment.settings
+        shutil.rmtree(context, ignore_errors=True)
+        context.mkdir()
+        private_key = settings.tls_key and (self._deployment.folder / settings.tls_key).resolve()
+        for file in project.files():
+            relative = file.relative_to(project.root)
+            if file.resolve() != private_key and not relative.is_relative_to(kit.VENDORED):
+                (context / relative).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, context / relative)
+        kit.vendor(context)
+        ignored = [
+            file.read_text() for file in (kit.SHIPPED / ".dockerignore", context / ".dockerignore") if file.exists()
+        ]
+        (context / ".dockerignore").write_text("\n".join([*ignored, f"!{kit.VENDORED}"]))
+
+    def undo_prepare(self) -> None:
+        probe(["docker", "tag", f"{self._image}:previous", self._image])
+
+    def check_app(self) -> None:
+        app = self._deployment.project.app
+        self._compose("The server cannot start", "run", "--rm", "--no-deps", self._deployment.profile, app, "--check")
+
+    def start_redis(self, names: Sequence[str]) -> None:
+        self._compose("Could not generate the secrets", "run", "--rm", "secrets")
+        if names:
+            self._up("Could not start Redis", *names)
+
+    def add_replicas(self, count: int) -> None:
+        profile = self._deployment.profile
+        total = count + sum(process.role == "replica" for process in self.processes())
+        self._up("Could not start a replica", "--scale", f"{profile}={total}", profile)
+
+    def start_nginx(self) -> None:
+        self._up("Could not start nginx", f"nginx-{self._deployment.profile}")
+
+    def rebalance(self) -> None:
+        """nginx asks Docker's DNS every second."""
+
+    def remove(self, processes: Sequence[Process]) -> None:
+        if handles := [process.handle for process in processes]:
+            run(["docker", "stop", *handles], "Could not stop a container")
+            run(["docker", "rm", *handles], "Could not remove a container")
+
+    def erase(self, names: Sequence[str]) -> None:
+        run(
+            ["docker", "volume", "rm", "--force", *(f"{self.project}_{name}" for name in names)], "Could not erase data"
+        )
+
+    def down(self, *, wipe: bool) -> None:
+        self._compose("Could not stop the stack", "--profile", "*", "down", *(["--volumes"] if wipe else []))
+
+    def processes(self) -> list[Process]:
+        labels = [f"com.docker.compose.project={self.project}", "com.docker.compose.oneoff=False"]
+        filters = [f"--filter=label={label}" for label in labels]
+        ids = run(["docker", "ps", "--all", "--quiet", *filters], "Docker does not answer").split()
+        # Not `run`: a container may be gone by now, and the others are still listed.
+        listing = subprocess.run(["docker", "inspect", *ids], capture_output=True).stdout if ids else b"[]"
+        containers = sorted(json.loads(listing), key=lambda container: container["Created"])
+        return [process for container in containers if (process := self._describe(container))]
+
+    def fetch(self, replica: Process, path: Literal["/readyz", "/metrics"]) -> str:
+        port = "9100" if path == "/metrics" else "8000"
+        return probe(["docker", "exec", replica.handle, "bash", "-c", _GET, port, path]).partition("\n\n")[2]
+
+    def redis_cli(self, process: Process) -> list[str]:
+        return ["docker", "exec", "--interactive", process.handle, "sh", "/redis.sh", "cli"]
+
+    def log_of(self, process: Process) -> str:
+        command = ["docker", "logs", "--tail", "200", process.handle]
+        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+
+    def show_logs(self, *, follow: bool) -> None:
+        subprocess.run([*self._command(), "logs", "--tail", "100", *(["--follow"] if follow else [])], env=self._env())
+
+    def signal(self, process: Process, number: int) -> None:
+        action = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}.get(number, ["kill", f"--signal={number}"])
+        run(["docker", *action, process.handle], f"Could not signal {process.name}")
+
+    def revive(self, process: Process) -> None:
+        run(["docker", "wait", process.handle], f"{process.name} did not stop")
+        run(["docker", "start", process.handle], f"Could not start {process.name}")
+
+    def _describe(self, container: dict[str, Any]) -> Process | None:
+        service, state = container["Config"]["Labels"]["com.docker.compose.service"], container["State"]
+        roles: tuple[Role, ...] = ("nginx", "redis", "sentinel")
+        role = "replica" if service in PROFILES else next((role for role in roles if service.startswith(role)), None)
+        if role is None:
+            return None
+        networks = container["NetworkSettings"]["Networks"]
+        ip = networks.get(f"{self.project}_{'front' if role == 'replica' else 'data'}", {}).get("IPAddress", "")
+        address = f"{ip}:{_PORTS[role]}" if role in _PORTS else f"{self._deployment.host}:{self._deployment.port}"
+        name = {"replica": container["Config"]["Hostname"], "nginx": "nginx"}.get(role, service)
+        has_crashed = container["RestartCount"] > 0 or state["Status"] in ("exited", "dead")
+        return Process(role, name, state["Pid"] or None, address, container["Id"], has_crashed)
+
+    def _up(self, failure: str, *arguments: str) -> None:
+        self._compose(failure, "up", "--detach", "--no-deps", "--no-recreate", "--no-build", *arguments)
+
+    def _compose(self, failure: str, *arguments: str) -> None:
+        run([*self._command(), *arguments], failure, env=self._env())
+
+    def _command(self) -> list[str]:
+        deployment = self._deployment
+        file = kit.locate(deployment.folder, "docker-compose.yml")
+        files = [path for path in (file, file.with_suffix(".override.yml")) if path.exists()]
+        profiles = [deployment.profile, *(["ha"] if deployment.ha else [])]
+        options = [*(f"--file={path}" for path in files), *(f"--profile={profile}" for profile in profiles)]
+        return ["docker", "compose", f"--project-name={self.project}", f"--env-file={os.devnull}", *options]
+
+    def _env(self) -> dict[str, str]:
+        deployment, env_file = self._deployment, self._state / "replica.env"
+        variables = deployment.replica_environment
+        write_private(env_file, "".join(f"{name}={_quoted(value)}\n" for name, value in variables.items()))
+        return without_settings() | {name: value for name, value in variables.items() if name.startswith(PREFIX)} | {
+            "APP": deployment.project.app,
+            "APP_DIR": ".",
+            "BUILD_CONTEXT": str(self._state / "context"),
+            "DOCKERFILE": str(kit.locate(deployment.folder, "services/Dockerfile")),
+            "ENV_FILE": str(env_file),
+            "HA": "1" if deployment.ha else "",
+            "LIBRARY": kit.VENDORED,
+            "PORT": str(deployment.port),
+            "REPLICAS": str(deployment.replicas),
+            "STOP_SECONDS": str(deployment.stop_seconds),
+            "TLS_DIR": str(self._state / "tls"),
+        }  # fmt: skip
+
+
+def _quoted(value: str) -> str:
+    return '"' + re.sub(r'[\\"$]', r"\\\g<0>", value).replace("\n", "\\n").replace("\r", "\\r") + '"'

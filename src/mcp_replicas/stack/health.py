@@ -1,0 +1,79 @@
+"""Asks each process how it is, and waits for it."""
+
+import json
+import ssl
+import time
+import urllib.request
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from ..errors import SetupError
+from .deployment import Deployment
+from .runtime import PROBE_SECONDS, Process, Runtime, probe
+
+START_SECONDS = 60
+REDIS_SECONDS = 15  # for a replica that runs but cannot reach Redis
+
+
+class Health:
+    def __init__(self, deployment: Deployment, runtime: Runtime) -> None:
+        self._deployment = deployment
+        self._runtime = runtime
+
+    def obstacles(self, processes: Sequence[Process]) -> list[str | None]:
+        """For each, why it is not healthy."""
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(self._obstacle, processes))
+
+    def wait(self, is_awaited: Callable[[Process], bool], *, may_have_crashed: bool = False) -> None:
+        started, healthy = time.monotonic(), set[str]()
+        while waiting := [p for p in self._runtime.processes() if is_awaited(p) and p.handle not in healthy]:
+            for process in waiting:
+                if process.has_crashed and not may_have_crashed:
+                    raise self._failure(process, "failed to start")
+            for process, obstacle in zip(waiting, self.obstacles(waiting), strict=True):
+                patience = REDIS_SECONDS if (obstacle or "").startswith("Redis") else START_SECONDS
+                if obstacle is None:
+                    healthy.add(process.handle)
+                elif time.monotonic() > started + patience:
+                    raise self._failure(process, f"is not healthy after {patience} s ({obstacle})")
+            time.sleep(0.05)
+
+    def _obstacle(self, process: Process) -> str | None:
+        if process.pid is None:
+            return "not running"
+        if process.role == "replica":
+            body = self._runtime.fetch(process, "/readyz")
+            status = json.loads(body)["status"] if body else "no answer"
+            return None if status == "ok" else str(status)
+        if process.role == "nginx":
+            return self._nginx_obstacle()
+        answer = probe([*self._runtime.redis_cli(process), "ping"]).strip()
+        return None if answer == "PONG" else answer or "no answer"
+
+    def _nginx_obstacle(self) -> str | None:
+        # It is our own nginx, and its certificate need not name this address.
+        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=unverified)
+        url = self._deployment.url.removesuffix("/mcp") + "/healthz"
+        try:
+            urllib.request.build_opener(*handlers).open(url, timeout=PROBE_SECONDS).close()
+        except OSError as error:
+            return str(error)
+        return None
+
+    def _failure(self, process: Process, what: str) -> SetupError:
+        lines = self._runtime.log_of(process).splitlines()
+        plain = [line for line in lines if not line.startswith("{") and "[INFO]" not in line]
+        # A replica's first error is the cause, and those after it are gunicorn giving up.
+        shown = next(filter(None, map(_error_in, lines)), plain)[-15:]
+        return SetupError("\n".join([f"{process.name} {what}:", *shown]).removesuffix(":"))
+
+
+def _error_in(line: str) -> list[str]:
+    try:
+        entry = json.loads(line)
+        return str(entry.get("exc_info") or entry["message"]).splitlines() if entry["level"] == "ERROR" else []
+    except (ValueError, KeyError, TypeError):
+        return []

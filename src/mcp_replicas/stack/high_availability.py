@@ -1,0 +1,61 @@
+"""Moving between one Redis and three under Sentinel, without losing a write."""
+
+import time
+from collections.abc import Callable
+
+from ..errors import SetupError
+from .health import START_SECONDS
+from .runtime import REDIS_NODES, SENTINELS, Process, Runtime, probe
+
+
+def info(runtime: Runtime, process: Process, section: str) -> dict[str, str]:
+    lines = probe([*runtime.redis_cli(process), "info", section]).splitlines()
+    return {name: value for name, _, value in (line.partition(":") for line in lines)}
+
+
+def primary(runtime: Runtime) -> Process | None:
+    nodes = [process for process in runtime.processes() if process.role == "redis"]
+    primaries = [node for node in nodes if info(runtime, node, "replication").get("role") == "master"]
+    return primaries[0] if len(primaries) == 1 else None
+
+
+def wait_until_protected(runtime: Runtime) -> None:
+    """Until both replicas follow the primary, and each Sentinel knows them and the other Sentinels."""
+
+    def is_protected() -> bool:
+        leader = primary(runtime)
+        followers = info(runtime, leader, "replication").values() if leader else ()
+        sentinels = (process for process in runtime.processes() if process.role == "sentinel")
+        views = (info(runtime, sentinel, "sentinel").get("master0", "") for sentinel in sentinels)
+        return sum("state=online" in follower for follower in followers) == 2 and all(
+            "status=ok" in view and view.endswith("slaves=2,sentinels=3") for view in views
+        )
+
+    _wait(is_protected, "Redis's replicas and Sentinels did not find each other")
+
+
+def leave(runtime: Runtime) -> None:
+    """Makes the first node a primary that has every write. No replica of the server may be running."""
+    wait_until_protected(runtime)
+    runtime.remove([process for process in runtime.processes() if process.role == "sentinel"])
+    nodes = [process for process in runtime.processes() if process.role == "redis"]
+    first = next(node for node in nodes if node.name == REDIS_NODES[0])
+
+    def is_level() -> bool:
+        offsets = {info(runtime, node, "replication").get("master_repl_offset") for node in nodes}
+        return len(offsets) == 1 and None not in offsets
+
+    _wait(is_level, "Redis's replicas did not catch up")
+    probe([*runtime.redis_cli(first), "replicaof", "no", "one"])
+    if probe([*runtime.redis_cli(first), "config", "rewrite"]).strip() != "OK":
+        raise SetupError("Could not make the first Redis the primary")
+    runtime.remove(nodes)
+    runtime.erase([*REDIS_NODES[1:], *SENTINELS])
+
+
+def _wait(condition: Callable[[], bool], failure: str) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise SetupError(f"{failure} within {START_SECONDS} s")
+        time.sleep(0.2)

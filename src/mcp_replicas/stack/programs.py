@@ -1,0 +1,65 @@
+"""Finds the programs that run outside Docker: on PATH where new enough, or else from conda-forge."""
+
+import asyncio
+import fcntl
+import functools
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from platformdirs import user_cache_path
+
+from ..errors import SetupError
+
+CACHE = user_cache_path("mcp-replicas")
+
+
+class _Program(NamedTuple):
+    oldest: tuple[int, ...]
+    package: str
+    path: str
+
+
+_PROGRAMS = {
+    "nginx": _Program((1, 29, 6), "nginx 1.31.*", "sbin/nginx"),  # the first with `sticky`
+    "redis-server": _Program((7,), "redis-server 8.8.*", "bin/redis-server"),  # the first with PEXPIREAT GT
+    "node": _Program((22,), "nodejs 22.*", "bin/node"),  # for the conformance suite
+}
+
+
+@functools.cache
+def find(name: str) -> Path:
+    program = _PROGRAMS[name]
+    if (on_path := shutil.which(name)) and _version(on_path) >= program.oldest:
+        return Path(on_path).absolute()
+    prefix = CACHE / re.sub(r"\W+", "-", program.package).strip("-")
+    prefix.mkdir(parents=True, exist_ok=True)
+    with (prefix / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (done := prefix / ".installed").exists():
+            print(f"Installing {program.package} from conda-forge into {prefix}", file=sys.stderr)
+            _install(program.package, prefix)
+            done.touch()
+    return prefix / program.path
+
+
+def _version(program: str) -> tuple[int, ...]:
+    answer = subprocess.run([program, "-v"], capture_output=True, text=True)
+    found = re.search(r"(\d+)\.(\d+)\.(\d+)", answer.stdout + answer.stderr)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _install(package: str, prefix: Path) -> None:
+    import rattler
+
+    async def install() -> None:
+        records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
+        await rattler.install(records, prefix, show_progress=False)
+
+    try:
+        asyncio.run(install())
+    except Exception as error:
+        raise SetupError(f"Could not install {package} from conda-forge: {error}") from error

@@ -1,0 +1,93 @@
+"""The interface that Docker and local processes share."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from ..errors import SetupError
+
+Role = Literal["nginx", "replica", "redis", "sentinel"]
+
+REDIS_NODES = ("redis", "redis-2", "redis-3")
+SENTINELS = ("sentinel-1", "sentinel-2", "sentinel-3")
+PROBE_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Process:
+    role: Role
+    name: str
+    pid: int | None
+    address: str
+    handle: str  # the runtime's own name for it
+    has_crashed: bool = False
+
+
+class Runtime(Protocol):
+    def prepare(self) -> None:
+        """Builds the image, or installs the programs and the server's dependencies."""
+
+    def undo_prepare(self) -> None:
+        """After a failed rollout, makes later replicas like those still running, where the runtime can."""
+
+    def check_app(self) -> None:
+        """Loads the server once, without touching what runs."""
+
+    def start_redis(self, names: Sequence[str]) -> None:
+        """Those of `REDIS_NODES` and `SENTINELS` that are not running. Generates the secrets first."""
+
+    def add_replicas(self, count: int) -> None: ...
+
+    def start_nginx(self) -> None: ...
+
+    def rebalance(self) -> None:
+        """Lets nginx know that the replicas have changed."""
+
+    def remove(self, processes: Sequence[Process]) -> None:
+        """Stops them gracefully, together."""
+
+    def erase(self, names: Sequence[str]) -> None:
+        """The data of these Redis nodes and Sentinels."""
+
+    def down(self, *, wipe: bool) -> None: ...
+
+    def processes(self) -> list[Process]:
+        """Oldest first."""
+
+    def fetch(self, replica: Process, path: Literal["/readyz", "/metrics"]) -> str:
+        """The body, or "" if there is no answer."""
+
+    def redis_cli(self, process: Process) -> list[str]:
+        """A command line, which takes more arguments or commands on stdin."""
+
+    def log_of(self, process: Process) -> str: ...
+
+    def show_logs(self, *, follow: bool) -> None: ...
+
+    def signal(self, process: Process, number: int) -> None:
+        """To the process and all its children."""
+
+    def revive(self, process: Process) -> None:
+        """Starts it again after it was killed, unless the runtime does that itself."""
+
+
+def run(
+    command: Sequence[str | Path], failure: str, *, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> str:
+    done = subprocess.run(command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        lines = (done.stdout + done.stderr).strip().splitlines()
+        raise SetupError("\n".join([f"{failure}:", *lines[-25:]]))
+    return done.stdout
+
+
+def probe(command: Sequence[str]) -> str:
+    """Its output, or "" if it hangs."""
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PROBE_SECONDS
+        ).stdout
+    except subprocess.TimeoutExpired:
+        return ""

@@ -1,0 +1,48 @@
+"""`init`: gives a project its own copy of the deployment files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import kit
+from ..errors import SetupError
+from .project import Project
+
+_FILES = (
+    "docker-compose.yml",
+    "Makefile",
+    ".dockerignore",
+    "nginx/nginx.conf",
+    "nginx/start.sh",
+    "services/Dockerfile",
+    "services/redis.sh",
+)
+
+
+def write(folder: Path, app: str) -> Iterator[tuple[str, bool]]:
+    """Each name, and whether it was written. What exists is left as it is."""
+    project = Project.of(app, folder)
+    if not project.root.is_relative_to(folder):
+        raise SetupError(f"{app} is outside this folder, so an image built here cannot hold it")
+    app_dir = str(project.root.relative_to(folder))
+    if set(app_dir + project.app) & set('$"\\{}#\n'):
+        raise SetupError(f"{app} has a character that a compose file would misread")
+    defaults = {
+        "${APP_DIR:-services/counter}": f"${{APP_DIR:-{app_dir}}}",
+        "${APP:-server.py:mcp}": f"${{APP:-{project.app}}}",
+        "${LIBRARY:-.}": f"${{LIBRARY:-{kit.VENDORED}}}",
+        "ARG APP_DIR=services/counter": f'ARG APP_DIR="{app_dir}"',
+        "ARG LIBRARY=.": f"ARG LIBRARY={kit.VENDORED}",
+        'CMD ["server.py:mcp"': f'CMD ["{project.app}"',
+    }
+    for name in _FILES:
+        target, text = folder / name, (kit.SHIPPED / name).read_text()
+        for shipped, own in defaults.items():
+            text = text.replace(shipped, own)
+        is_new = not (target.exists() or target.is_symlink())
+        if is_new:
+            target.parent.mkdir(exist_ok=True)
+            target.write_text(text)
+        yield name, is_new
+    if is_new := not (folder / kit.VENDORED).exists():
+        kit.vendor(folder)
+    yield f"{kit.VENDORED}/", is_new

@@ -1,0 +1,133 @@
+"""A private supervisord, whose programs come and go while it runs."""
+
+import hashlib
+import os
+import shlex
+import sys
+import tempfile
+import time
+import xmlrpc.client
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+from supervisor.xmlrpc import SupervisorTransport
+
+from ..errors import SetupError
+from ..settings import PREFIX
+from .deployment import write_private
+from .runtime import run
+
+_POLL = 0.02
+
+# Users' text goes into the shell scripts, quoted, and never into these files.
+_CONFIG = """\
+[supervisord]
+directory=%(here)s
+logfile=%(here)s/supervisord.log
+pidfile=%(here)s/supervisord.pid
+[unix_http_server]
+file={socket}
+[rpcinterface:supervisor]
+supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface
+[include]
+files=programs/*.conf
+"""
+_PROGRAM = """\
+[program:{name}]
+command=sh programs/{name}.sh
+autorestart=true
+startsecs=0
+stopwaitsecs={stop_seconds}
+killasgroup=true
+redirect_stderr=true
+stdout_logfile=logs/{name}.log
+stdout_logfile_maxbytes=20MB
+stdout_logfile_backups=2
+"""
+
+
+class Supervisor:
+    def __init__(self, state: Path) -> None:
+        self._state = state
+        # A socket's path is limited to about 100 bytes, which a project's folder may exceed.
+        private = Path(tempfile.gettempdir(), f"mcp-replicas-{os.getuid()}")
+        private.mkdir(mode=0o700, exist_ok=True)
+        if private.lstat().st_uid != os.getuid():
+            raise SetupError(f"{private} belongs to another user")
+        self._socket = private / f"{hashlib.sha256(bytes(state)).hexdigest()[:16]}.sock"
+
+    @property
+    def _rpc(self) -> Any:
+        transport = SupervisorTransport(None, None, f"unix://{self._socket}")
+        return xmlrpc.client.ServerProxy("http://supervisor", transport=transport).supervisor
+
+    def programs(self) -> dict[str, dict[str, Any]]:
+        try:
+            return {info["name"]: info for info in self._rpc.getAllProcessInfo()}
+        except (OSError, xmlrpc.client.Fault):
+            return {}
+
+    def write(self, name: str, command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> Path:
+        """Secrets stay in this private script, out of the process list."""
+        exports = [f"export {key}={shlex.quote(value)}" for key, value in env.items() if key.isidentifier()]
+        lines = ["set -e", *exports, f"cd {shlex.quote(str(cwd))}", f'exec {shlex.join(map(str, command))} "$@"\n']
+        write_private(script := self._state / "programs" / f"{name}.sh", "\n".join(lines))
+        return script
+
+    def start(self, name: str, stop_seconds: int = 10) -> None:
+        """Runs what `write` wrote, and restarts it whenever it dies."""
+        self._ensure_daemon()
+        self.log(name).write_text("")
+        write_private(self._state / "programs" / f"{name}.conf", _PROGRAM.format(name=name, stop_seconds=stop_seconds))
+        self._rpc.reloadConfig()
+        self._rpc.addProcessGroup(name)
+        while not self.programs()[name]["start"]:
+            time.sleep(_POLL)
+
+    def remove(self, names: Sequence[str]) -> None:
+        while running := [info for name, info in self.programs().items() if name in names]:
+            for info in running:
+                try:
+                    if info["statename"] in ("STOPPED", "FATAL", "EXITED"):
+                        self._rpc.removeProcessGroup(info["name"])
+                    elif info["statename"] != "STOPPING":
+                        self._rpc.stopProcess(info["name"], False)
+                except xmlrpc.client.Fault:  # its state changed meanwhile
+                    continue
+            time.sleep(_POLL)
+        for name in names:
+            (self._state / "programs" / f"{name}.conf").unlink(missing_ok=True)
+            (self._state / "programs" / f"{name}.sh").unlink(missing_ok=True)
+
+    def shut_down(self) -> None:
+        try:
+            daemon = psutil.Process(self._rpc.getPID())
+        except OSError:
+            return
+        daemon.terminate()
+        while self._socket.exists() and daemon.is_running():
+            time.sleep(_POLL)
+
+    def log(self, name: str) -> Path:
+        return self._state / "logs" / f"{name}.log"
+
+    def _ensure_daemon(self) -> None:
+        try:
+            self._rpc.getPID()
+        except OSError:
+            self._start_daemon()
+
+    def _start_daemon(self) -> None:
+        (self._state / "logs").mkdir(exist_ok=True)
+        for stale in (self._state / "programs").glob("*.conf"):
+            stale.unlink()
+        self._socket.unlink(missing_ok=True)
+        write_private(self._state / "supervisord.conf", _CONFIG.format(socket=self._socket))
+        command = [sys.executable, "-m", "supervisor.supervisord", "--configuration", "supervisord.conf"]
+        run(command, "supervisord did not start", env=without_settings(), cwd=self._state)
+
+
+def without_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}

@@ -1,0 +1,1 @@
+"""`Counter` and `Store`, and the two places where their values live."""

@@ -1,0 +1,17 @@
+from collections.abc import Callable
+from typing import Protocol
+
+
+class Backend(Protocol):
+    """Holds counts and JSON text. `ttl` is in milliseconds."""
+
+    async def get(self, key: str) -> bytes | None: ...
+
+    async def add(self, key: str, amount: int) -> int: ...
+
+    async def set(self, key: str, value: bytes, ttl: int | None) -> None: ...
+
+    async def delete(self, key: str) -> bool: ...
+
+    async def update(self, key: str, change: Callable[[bytes | None], bytes], ttl: int | None) -> bytes:
+        """Without `ttl`, the value keeps the expiry that it had."""

@@ -1,0 +1,46 @@
+"""The header by which nginx tells every attempt at a request that they are the same request."""
+
+import secrets
+from hmac import compare_digest
+from time import time
+
+from starlette.types import Scope
+
+from .. import metrics
+from ..calls.call import Call
+from ..errors import SetupError
+from ..settings import Settings
+from .wire import Refusal
+
+HEADER = b"x-replicas-stamp"
+
+
+class Stamps:
+    """A stamp is `<secret> <request id> <seconds since the epoch> <first|again> <client address>`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._record_ms = settings.record_seconds * 1000
+        self._secret = secrets.token_bytes(32)
+        if settings.proxy_secret_file:
+            try:
+                self._secret = settings.proxy_secret_file.read_bytes().strip() or self._secret
+            except OSError as error:
+                raise SetupError(f"MCP_REPLICAS_PROXY_SECRET_FILE: {error}") from None
+
+    def read(self, scope: Scope, headers: dict[bytes, bytes]) -> Call:
+        stamp = headers.get(HEADER)
+        if stamp is None:
+            return Call(secrets.token_hex(16), int(time() * 1000) + self._record_ms)
+        secret, _, facts = stamp.partition(b" ")
+        # Ignoring a wrong stamp would turn a misconfigured nginx's retries into duplicates.
+        if not compare_digest(secret, self._secret):
+            raise Refusal(403, "X-Replicas-Stamp does not match MCP_REPLICAS_PROXY_SECRET_FILE")
+        scope["headers"].remove((HEADER, stamp))  # tools can read the headers
+        request_id, born, attempt, client = facts.decode().split(" ")
+        scope["client"] = (client, 0)
+        call = Call(request_id, int(float(born) * 1000) + self._record_ms)
+        call.may_be_retried = True
+        if attempt != "first":
+            call.was_tried = True
+            metrics.replays.labels("failover").inc()
+        return call

@@ -1,0 +1,112 @@
+"""What a worker is serving right now: admits it, finds it by session, and drains it."""
+
+import asyncio
+import contextvars
+from time import monotonic
+from typing import Any, Protocol
+
+from mcp.shared.dispatcher import coerce_request_id
+from mcp.shared.exceptions import MCPError
+from mcp.server.streamable_http import REQUEST_CANCELLED
+from mcp_types import RequestId
+
+from ..calls.call import Call
+from ..outcomes import OutcomeUnknown, Unavailable
+from ..settings import Settings
+from .wire import Refusal
+
+# Most calls end within this time, and so never pay for a timer or a disconnect watch of their own.
+WATCH_AFTER = 0.2
+STICKY_QUIET = 2.0
+
+
+class Stream(Protocol):
+    def end(self) -> None:
+        """Close cleanly. The client is expected to come back."""
+
+
+class Running(Protocol):
+    request_id: RequestId
+
+    def watch(self) -> None: ...
+
+    def cancel(self, error: MCPError) -> None: ...
+
+
+class Reader(Protocol):
+    def wake(self) -> None: ...
+
+
+def try_later(call: Call, status: int, cause: str, seconds: int = 1) -> Refusal:
+    error = OutcomeUnknown(f"an earlier attempt may have run, and {cause}") if call.was_tried else Unavailable(cause)
+    return Refusal(status, error.message, code=error.code, data=error.data, headers=[(b"retry-after", b"%d" % seconds)])
+
+
+class Traffic:
+    def __init__(self, settings: Settings) -> None:
+        self.calls: set[Running] = set()
+        self.streams: set[Stream] = set()
+        self.unwatched: set[Running] = set()
+        self.session_calls: dict[str, set[Running]] = {}
+        self.readers: dict[str, dict[str, Reader]] = {}
+        self.is_draining = False
+        self._settings = settings
+        self._timer: asyncio.TimerHandle | None = None
+        self._admitted_at = 0.0
+
+    def admit_call(self, call: Call, *, is_tied_here: bool) -> None:
+        """`is_tied_here`: no other replica could serve it."""
+        if self.is_draining:
+            if not is_tied_here:
+                raise try_later(call, 503, "this replica is shutting down")
+            self._admitted_at = monotonic()
+        if len(self.calls) >= self._settings.max_calls:
+            raise try_later(call, 503, "too many calls are running (MCP_REPLICAS_MAX_CALLS)")
+
+    def admit_stream(self, call: Call) -> None:
+        if self.is_draining:
+            raise try_later(call, 503, "this replica is shutting down")
+        if len(self.streams) >= self._settings.max_streams:
+            raise try_later(call, 503, "too many streams are open (MCP_REPLICAS_MAX_STREAMS)")
+
+    def watch_if_slow(self, running: Running) -> None:
+        self.unwatched.add(running)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(WATCH_AFTER, self._watch, context=contextvars.Context())
+
+    def _watch(self) -> None:
+        self._timer = None
+        while self.unwatched:
+            self.unwatched.pop().watch()
+
+    def on_cancel(self, session_id: str, request_id: RequestId) -> None:
+        for running in tuple(self.session_calls.get(session_id, ())):
+            if coerce_request_id(running.request_id) == coerce_request_id(request_id):
+                running.cancel(MCPError(REQUEST_CANCELLED, "Request cancelled"))
+
+    def on_wake(self, session_id: str, name: str) -> None:
+        if reader := self.readers.get(session_id, {}).get(name):
+            reader.wake()
+
+    def on_end(self, session_id: str, _: Any = None) -> None:
+        for running in tuple(self.session_calls.get(session_id, ())):
+            running.cancel(OutcomeUnknown("the session ended while the call was running"))
+        for reader in self.readers.get(session_id, {}).values():
+            reader.wake()
+
+    def wake_all(self) -> None:
+        for readers in self.readers.values():
+            for reader in readers.values():
+                reader.wake()
+
+    async def drain(self, *, has_tied_sessions: bool) -> None:
+        """Ends streams at once, and gives calls, and sessions that live here and are in use, the grace."""
+        self.is_draining = True
+        for stream in tuple(self.streams):
+            stream.end()
+        self._admitted_at = monotonic() if has_tied_sessions else -STICKY_QUIET
+        deadline = monotonic() + self._settings.grace
+        while (self.calls or monotonic() < self._admitted_at + STICKY_QUIET) and monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        for running in tuple(self.calls):
+            running.cancel(OutcomeUnknown("the replica shut down before the call finished (MCP_REPLICAS_GRACE)"))

@@ -1,0 +1,157 @@
+"""The parts that one worker process shares among its requests, and their background tasks."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Callable
+from itertools import count
+from typing import Any
+
+from mcp.shared.subscriptions import ServerEvent
+
+from .. import metrics
+from ..calls.claims import Claims
+from ..calls.rate_limit import RateLimit
+from ..link.link import ATTEMPT_TIMEOUT, Link
+from ..link.mailbox import Mailbox
+from ..outcomes import Unavailable
+from ..request_state import KeyRing
+from ..sdk import Hosted
+from ..sessions.changes import Changes, Position, RedisChanges
+from ..sessions.memory import MemorySessions
+from ..sessions.redis import RedisSessions
+from ..sessions.session import Sessions
+from ..sessions.signals import RedisSignals, Signals
+from ..settings import Settings
+from ..state import home
+from ..state.backend import Backend
+from ..state.memory import MemoryBackend
+from ..state.redis import RedisBackend, RedisState
+from .questions import Questions
+from .traffic import Traffic
+
+CHORES_INTERVAL = 1.0
+
+
+class _BusListeners:
+    """The server's own listeners, such as its `subscriptions/listen` streams."""
+
+    def __init__(self, deliver: Callable[[ServerEvent], None]) -> None:
+        self._deliver = deliver
+
+    def hear(self, position: Position, change: ServerEvent) -> None:
+        self._deliver(change)
+
+    def missed(self) -> None:
+        """Each listen stream ends itself."""
+
+
+class Worker:
+    """Made inside the worker's event loop, so after any fork."""
+
+    def __init__(self, hosted: Hosted, settings: Settings, ring: KeyRing) -> None:
+        self.hosted = hosted
+        self.settings = settings
+        self.id = secrets.token_hex(8)
+        self.names = map(f"{self.id}.{{}}".format, count())
+        self.lifespan_state: Any = None
+        self.traffic = Traffic(settings)
+        self.ready = asyncio.Event()
+        self.link: Link | None = None
+        self.claims: Claims | None = None
+        self.rate_limit: RateLimit | None = None
+        self.sessions: Sessions | None = None
+        self.signals = Signals(self.id)
+        self.changes = Changes()
+        self._ring = ring
+        self._mailbox: Mailbox | None = None
+        self._backend: Backend = MemoryBackend()
+        if settings.uses_redis:
+            self._use_redis()
+        if settings.profile == "sticky":
+            self.sessions = MemorySessions(settings, self.signals)
+        self.questions = Questions(self.signals, self.names)
+        self.signals.handlers.update(cancel=self.traffic.on_cancel, wake=self.traffic.on_wake, end=self.traffic.on_end)
+        self.metrics = metrics.CallMetrics(self._has_method, self._has_tool)
+        if hosted.bus and hosted.has_own_bus:  # it already spans the replicas
+            hosted.bus.subscribe(self.changes.hear)
+        elif hosted.bus:
+            self.changes.listeners.add(_BusListeners(hosted.divert_bus(self.changes.publish)))
+
+    def _use_redis(self) -> None:
+        settings = self.settings
+        self.link = link = Link(settings)
+        self._mailbox = mailbox = Mailbox(link, self.id)
+        state = RedisState(link, settings)
+        self._backend = RedisBackend(state)
+        self.claims = Claims(link, settings)
+        if not self.hosted.has_own_bus:
+            self.changes = RedisChanges(link, mailbox)
+        if settings.rate_limit:
+            self.rate_limit = RateLimit(link, settings.rate_limit)
+        if settings.profile == "shared":
+            self.signals = RedisSignals(self.id, link, mailbox)
+            self.sessions = RedisSessions(settings, link, state)
+            mailbox.signals.missed = self.traffic.wake_all
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Starts even if Redis is down: gunicorn would take a worker that fails to boot for a broken replica."""
+        pump = asyncio.create_task(self.link.run()) if self.link else None
+        jobs = [self._do_chores(), *((self._mailbox.be_present(), self._mailbox.run()) if self._mailbox else ())]
+        tasks = [asyncio.create_task(job) for job in jobs]
+        home.settle(home.Home(self._backend))
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.ready.wait(), ATTEMPT_TIMEOUT)
+            yield
+        finally:
+            home.settle(None)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            if self.link and pump:
+                await self.link.flush()
+                pump.cancel()
+                await asyncio.wait([pump])
+
+    async def wait_until_ready(self) -> None:
+        try:
+            await asyncio.wait_for(self.ready.wait(), self.settings.redis_timeout)
+        except TimeoutError:
+            raise Unavailable("this replica has not reached Redis yet") from None
+
+    async def drain(self) -> None:
+        await self.traffic.drain(
+            has_tied_sessions=isinstance(self.sessions, MemorySessions) and self.sessions.count > 0
+        )
+
+    async def obstacle(self) -> str | None:
+        """Why this worker should get no traffic."""
+        if self.traffic.is_draining:
+            return "shutting down"
+        if self.link and not (self.ready.is_set() and await self.link.flush()):
+            return f"Redis is unavailable: {self.link.fault or 'no answer'}"
+        return None
+
+    async def _do_chores(self) -> None:
+        while True:
+            metrics.running.set(len(self.traffic.calls))
+            metrics.streams.set(len(self.traffic.streams))
+            with contextlib.suppress(Unavailable):
+                if self.link and self._mailbox:
+                    metrics.redis_up.set(self.link.fault is None)
+                    await self._ring.agree(self.link)
+                    await self._mailbox.following.wait()
+                    await self.changes.report_losses()
+                self.ready.set()
+                if self.sessions:
+                    metrics.sessions.set(await self.sessions.sweep())
+            await asyncio.sleep(CHORES_INTERVAL)
+
+    def _has_method(self, method: str) -> bool:
+        return method == "initialize" or self.hosted.kernel.get_request_handler(method) is not None
+
+    def _has_tool(self, name: str) -> bool:
+        lookup = self.hosted.kernel.get_tool_input_schema
+        return lookup is not None and lookup(name) is not None
