@@ -37,7 +37,7 @@ _chosen_policies: WeakSet[RequestStateSecurity] = WeakSet()
 
 
 def _note_chosen_policies() -> None:
-    """Once built, the SDK's per-process `requestState` key cannot be told from a user's own, so watch it being built."""
+    """Once built, the SDK's per-process `requestState` key looks like a user's own: so watch it being built."""
     initialize, ephemeral = RequestStateSecurity.__init__, RequestStateSecurity.ephemeral
 
     def chosen(self: RequestStateSecurity, **options: Any) -> None:
@@ -48,7 +48,7 @@ def _note_chosen_policies() -> None:
         _chosen_policies.discard(policy := ephemeral(**options))
         return policy
 
-    RequestStateSecurity.__init__ = chosen  # type: ignore[method-assign, assignment]
+    RequestStateSecurity.__init__ = chosen  # type: ignore[method-assign]
     RequestStateSecurity.ephemeral = staticmethod(not_chosen)  # type: ignore[method-assign]
 
 
@@ -62,8 +62,9 @@ class Hosted:
         self.kernel = kernel
         self.app = app
         route = next(route for route in app.routes if isinstance(route, Route) and route.path == PATH)
-        self._guard: Any = None if hasattr(route.endpoint, "session_manager") else route.endpoint
-        self._stock_endpoint: Any = self._guard.app if self._guard else route.endpoint
+        endpoint: Any = route.endpoint
+        self._guard = None if hasattr(endpoint, "session_manager") else endpoint
+        self._stock_endpoint = endpoint.app if self._guard else endpoint
         entry = kernel.get_request_handler("subscriptions/listen")
         self._listen = entry.handler if entry and isinstance(entry.handler, ListenHandler) else None
 
@@ -117,11 +118,11 @@ class Hosted:
         return deliver
 
     def share_request_state(self, replace: Callable[[RequestStateCodec], RequestStateCodec]) -> None:
-        for boundary in self.kernel.middleware:
-            if isinstance(boundary, RequestStateBoundary) and (policy := boundary._security) not in _chosen_policies:
-                # A policy built before this module was imported is the user's if the SDK would not have made it.
-                if isinstance(policy.codec, AESGCMRequestStateCodec) and len(policy.codec._ring) == 1:
-                    policy.codec = replace(policy.codec)
+        policies = {item._security for item in self.kernel.middleware if isinstance(item, RequestStateBoundary)}
+        for policy in policies.difference(_chosen_policies):
+            # A policy built before this module was imported is the user's if the SDK would not have made it.
+            if isinstance(policy.codec, AESGCMRequestStateCodec) and len(policy.codec._ring) == 1:
+                policy.codec = replace(policy.codec)
 
 
 class _HostedMCPServer(Hosted):

@@ -37,7 +37,8 @@ class Address:
             options["password"] = Path(file).read_text().strip()
         self._class: type[AbstractConnection] = options.pop("connection_class", Connection)
         # No read timeout and no retries: the callers own both, since only they know what may be resent.
-        self._options = options | {"socket_connect_timeout": CONNECT_TIMEOUT, "socket_timeout": None, "protocol": 2}
+        self._options: dict[str, Any] = options
+        self._options |= {"socket_connect_timeout": CONNECT_TIMEOUT, "socket_timeout": None, "protocol": 2}
         self._class(**self._options)  # refuses unknown options now
 
     async def connect(self) -> AbstractConnection:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
-from hiredis import pack_command
+import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
@@ -29,6 +29,8 @@ CONNECTION_ERRORS = (exceptions.RedisError, OSError, TimeoutError)
 
 Argument = bytes | str | int
 Script = Callable[..., "asyncio.Future[Any]"]
+
+pack_command = cast(Callable[[tuple[Argument, ...]], bytes], hiredis.pack_command)  # its stub allows one item
 
 _PRELUDE = Path(__file__).with_name("prelude.lua").read_text()
 

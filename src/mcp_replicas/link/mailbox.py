@@ -5,11 +5,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hiredis import pack_command
 from redis.asyncio.connection import AbstractConnection
 
 from ..outcomes import Unavailable
-from .link import ATTEMPT_TIMEOUT, CONNECTION_ERRORS, RECONNECT_DELAY, Link, exchange, unawaited
+from .link import ATTEMPT_TIMEOUT, CONNECTION_ERRORS, RECONNECT_DELAY, Link, exchange, pack_command, unawaited
 
 logger = logging.getLogger(__name__)
 

@@ -59,7 +59,7 @@ class Deployment(BaseModel):
         values.pop(f"{PREFIX}REPLICA", None)  # each has its own
         Settings.read(values)
         code = self.project.fingerprint()
-        return Deployment(**dict(self) | {"variables": variables, "environment": values, "code": code})
+        return self.model_copy(update={"variables": dict(variables), "environment": values, "code": code})
 
     @property
     def settings(self) -> Settings:

@@ -18,6 +18,7 @@ from .runtime import Process, Role, probe, run
 from .supervisor import without_settings
 
 _PORTS: dict[Role, int] = {"replica": 8000, "redis": 6379, "sentinel": 26379}
+_FREEZING: dict[int, list[str]] = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}
 _GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'
 
 
@@ -123,7 +124,7 @@ class Docker:
         subprocess.run([*self._command(), "logs", "--tail", "100", *(["--follow"] if follow else [])], env=self._env())
 
     def signal(self, process: Process, number: int) -> None:
-        action = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}.get(number, ["kill", f"--signal={number}"])
+        action = _FREEZING.get(number, ["kill", f"--signal={number}"])
         run(["docker", *action, process.handle], f"Could not signal {process.name}")
 
     def revive(self, process: Process) -> None:

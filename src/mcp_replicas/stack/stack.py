@@ -171,9 +171,8 @@ class Stack:
                 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
                 context.load_cert_chain(folder / settings.tls_cert, folder / settings.tls_key, password="")
             except OSError as error:
-                raise SetupError(
-                    f"{settings.tls_cert} and {settings.tls_key} are not a PEM certificate and its unencrypted key: {error}"
-                ) from None
+                files = f"{settings.tls_cert} and {settings.tls_key}"
+                raise SetupError(f"{files} are not a PEM certificate and its unencrypted key: {error}") from None
 
     def _install_certificate(self) -> None:
         """Readable by nginx's user in a container. The state folder around it is private."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Awaitable
 from time import monotonic
 from typing import Any
 
@@ -171,6 +172,7 @@ class Exchange:
     async def _run(self, connection: LightConnection) -> Answer:
         worker, method, session = self._worker, self._request.method, self._channel.session
         runner = ServerRunner(worker.hosted.kernel, connection, worker.lifespan_state)
+        work: Awaitable[dict[str, Any]]
         if session and worker.sessions and method in lifecycle.METHODS:
             work = lifecycle.run(worker.sessions, runner, self._channel, method, self._request.params)
         else:

@@ -26,7 +26,7 @@ class Questions:
         self._signals = signals
         self._names = names
         self._open: dict[tuple[str, str], tuple[asyncio.Future[dict[str, Any]], ProgressFnT | None]] = {}
-        signals.handlers.update(answer=self._on_answer, progress=self._on_progress)
+        signals.handlers.update({"answer": self._on_answer, "progress": self._on_progress})
 
     async def ask(
         self, session_id: str, emit: Emit, method: str, params: Mapping[str, Any] | None, options: CallOptions

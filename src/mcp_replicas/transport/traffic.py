@@ -5,9 +5,9 @@ import contextvars
 from time import monotonic
 from typing import Any, Protocol
 
+from mcp.server.streamable_http import REQUEST_CANCELLED
 from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.exceptions import MCPError
-from mcp.server.streamable_http import REQUEST_CANCELLED
 from mcp_types import RequestId
 
 from ..calls.call import Call

@@ -71,7 +71,8 @@ class Worker:
         if settings.profile == "sticky":
             self.sessions = MemorySessions(settings, self.signals)
         self.questions = Questions(self.signals, self.names)
-        self.signals.handlers.update(cancel=self.traffic.on_cancel, wake=self.traffic.on_wake, end=self.traffic.on_end)
+        traffic = self.traffic
+        self.signals.handlers.update({"cancel": traffic.on_cancel, "wake": traffic.on_wake, "end": traffic.on_end})
         self.metrics = metrics.CallMetrics(self._has_method, self._has_tool)
         if hosted.bus and hosted.has_own_bus:  # it already spans the replicas
             hosted.bus.subscribe(self.changes.hear)
