@@ -2,9 +2,10 @@
 
 import subprocess
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from .answers import CallError
-from .experiments import EXPERIMENTS, Experiment
+from .experiments import EXPERIMENTS, Experiment, Observation
 from .wire import NotSent
 
 
@@ -15,17 +16,20 @@ def main() -> int:
 def perform_all(experiments: Sequence[Experiment]) -> int:
     """Return 1 if any observation differs from what its lesson rests on."""
     surprises = 0
-    for number, experiment in enumerate(experiments, 1):
-        print(f"{number}. {experiment.title}", flush=True)
-        surprises += not perform(experiment)
-        print(f"   Lesson: {experiment.lesson}\n", flush=True)
+    # They share nothing, and most of their time goes on starting and stopping servers.
+    with ThreadPoolExecutor() as pool:
+        trials = [pool.submit(experiment.perform) for experiment in experiments]
+        for number, (experiment, trial) in enumerate(zip(experiments, trials, strict=True), 1):
+            print(f"{number}. {experiment.title}", flush=True)
+            surprises += not narrate(trial)
+            print(f"   Lesson: {experiment.lesson}\n", flush=True)
     print(f"{len(experiments) - surprises} of {len(experiments)} experiments went as described.")
     return 1 if surprises else 0
 
 
-def perform(experiment: Experiment) -> bool:
+def narrate(trial: Future[list[Observation]]) -> bool:
     try:
-        observations = experiment.perform()
+        observations = trial.result()
     except (CallError, NotSent, OSError, subprocess.TimeoutExpired) as error:
         print(f"   UNEXPECTED: {error}")
         return False

@@ -10,20 +10,27 @@ T = TypeVar("T")
 
 EXAMPLES = 3
 
-CLAIMS = {
-    "empty": "some calls succeeded",
-    "errors": "no call failed or ended unknown",
-    "hang": "no call hung",
-    "final": "the final count could be read",
-    "repeated": "no value was given twice",
-    "lost": "no increment was lost",
-    "extra": "no increment was extra",
-    "order": "values follow real time",
-    "read": "reads are within bounds",
-    "session": "each session counts 1, 2, 3",
-    "lost_session": "no session was lost",
-    "spread": "sessions are spread over replicas",
-    "idle_replica": "every replica served calls",
+# For each kind of rule: what it claims, and what is said where it does not hold.
+RULES = {
+    "empty": ("some calls succeeded", "no call succeeded"),
+    "errors": ("no call failed or ended unknown", "calls that failed or ended unknown: {:,}"),
+    "hang": ("no call hung", "calls that hung: {:,}"),
+    "final": ("the final count could be read", "the final count could not be read"),
+    "repeated": ("no value was given twice", "values given again: {:,}"),
+    "lost": ("no increment was lost", "increments lost: {:,}"),
+    "extra": ("no increment was extra", "increments that no call accounts for: {:,}"),
+    "order": ("values follow real time", "values that went back in time: {:,}"),
+    "read": ("reads are within bounds", "reads out of bounds: {:,}"),
+    "session": ("each session counts 1, 2, 3", "session counts out of step: {:,}"),
+    "lost_session": ("no session was lost", "sessions lost: {:,}"),
+    "spread": ("sessions are spread over replicas", "sessions that stayed on one replica: {:,}"),
+    "fault_seen": (
+        "clients saw no more of the fault than is allowed",
+        "calls that the fault should not have failed: {:,}",
+    ),
+    "slow": ("no call took over 20 s", "calls that took over 20 s: {:,}"),
+    "unrecovered": ("calls succeed again after the fault", "calls that failed after the recovery: {:,}"),
+    "idle_replica": ("every replica served calls", "replicas without traffic: {:,}"),
 }
 
 
@@ -32,7 +39,7 @@ class Finding:
     """One rule that was applied. It held where `count` is 0."""
 
     kind: str
-    claim: str
+    text: str
     count: int
     examples: tuple[str, ...]
 
@@ -57,7 +64,9 @@ class Verdict:
 
 
 def find(kind: str, cases: Sequence[T], describe: Callable[[T], str], count: int | None = None) -> Finding:
-    return Finding(kind, CLAIMS[kind], len(cases) if count is None else count, tuple(map(describe, cases[:EXAMPLES])))
+    count = len(cases) if count is None else count
+    claim, complaint = RULES[kind]
+    return Finding(kind, complaint.format(count) if count else claim, count, tuple(map(describe, cases[:EXAMPLES])))
 
 
 def value(call: Call) -> int:

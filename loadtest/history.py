@@ -2,7 +2,8 @@
 
 import gc
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -46,7 +47,7 @@ class History:
 
 
 class HistoryWriter:
-    """Appends calls to a file, a batch to a line, which reads back much faster than a call to a line."""
+    """Appends calls to a file, a batch to a line and a field to a list, which reads back fast."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -58,7 +59,7 @@ class HistoryWriter:
     def flush(self) -> None:
         if self._batch:
             with self._path.open("a") as file:
-                file.write(json.dumps(self._batch, separators=(",", ":")) + "\n")
+                file.write(json.dumps(list(zip(*self._batch, strict=True)), separators=(",", ":")) + "\n")
             self._batch.clear()
 
 
@@ -80,7 +81,13 @@ class HistoryReader:
                 file.seek(self._offset)
                 while (line := file.readline()).endswith(b"\n"):
                     self._offset += len(line)
-                    calls += map(Call._make, json.loads(line))
+                    calls += calls_in(line)
         finally:
             gc.enable()
         return calls
+
+
+def calls_in(batch: bytes) -> Iterator[Call]:
+    # The same few names recur in every call. Sharing them halves the memory of a long history.
+    fields = [map(sys.intern, field) if isinstance(field[0], str) else field for field in json.loads(batch)]
+    return map(Call._make, zip(*fields, strict=True))

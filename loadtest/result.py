@@ -57,7 +57,7 @@ def describe(result: Result) -> str:
         rows.append(("sessions", f"{figures.sessions:,}, of which {figures.lost_sessions:,} lost"))
     if result.final is not None:
         rows.append(("counter", f"ended at {result.final:,}: {verdict.lost:,} lost, {verdict.duplicated:,} duplicated"))
-    rows.append(("verified", "; ".join(finding.claim for finding in verdict.findings if not finding.count)))
+    rows.append(("verified", "; ".join(finding.text for finding in verdict.findings if not finding.count)))
     rows += [("not verified", blind_spot) for blind_spot in verdict.unverified]
     table = [textwrap.fill(text, 100, initial_indent=f"{name:<14}", subsequent_indent=" " * 14) for name, text in rows]
     return "\n".join([*filter(None, table), *violations(verdict), "", conclusion(result)])
@@ -65,7 +65,7 @@ def describe(result: Result) -> str:
 
 def violations(verdict: Verdict) -> Iterator[str]:
     for finding in verdict.violations:
-        yield f"\nVIOLATED      {finding.claim} ({finding.count:,} against)"
+        yield f"\nVIOLATED      {finding.text}"
         yield from (f"  - {example}" for example in finding.examples)
 
 
