@@ -26,7 +26,7 @@ RULES = {
     "spread": ("sessions are spread over replicas", "sessions that stayed on one replica: {:,}"),
     "fault_seen": (
         "clients saw no more of the fault than is allowed",
-        "calls that the fault should not have failed: {:,}",
+        "calls that should not have failed: {:,}",
     ),
     "slow": ("no call took over 20 s", "calls that took over 20 s: {:,}"),
     "unrecovered": ("calls succeed again after the fault", "calls that failed after the recovery: {:,}"),

@@ -1,5 +1,6 @@
 """One `requestState` key for all replicas, so that a multi-round call can end on any of them."""
 
+import contextlib
 import secrets
 
 from mcp.server.request_state import AESGCMRequestStateCodec, InvalidRequestState, RequestStateCodec
@@ -46,4 +47,6 @@ class SharedCodec:
         try:
             return self._ring.codec.unseal(token)
         except InvalidRequestState:
-            return self._own.unseal(token)
+            with contextlib.suppress(InvalidRequestState):
+                return self._own.unseal(token)
+            raise

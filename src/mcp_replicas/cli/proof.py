@@ -55,6 +55,9 @@ def _target_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+_out_option = click.option("--out", default="reports", type=click.Path(file_okay=False, path_type=Path))
+
+
 def _import_from_kit() -> None:
     from .. import kit
 
@@ -68,7 +71,7 @@ def _import_from_kit() -> None:
 @click.option("--duration", default="20s", callback=_seconds)
 @click.option("--workers", default=1, type=click.IntRange(1), help="Locust processes.")
 @click.option("--web", is_flag=True, help="Open Locust's web UI on loopback.")
-@click.option("--out", default="reports", type=click.Path(file_okay=False, path_type=Path))
+@_out_option
 def loadtest(url: str | None, **options: Any) -> None:
     """Load a deployment with Locust. Exits with 0 only if the counts are consistent."""
     _import_from_kit()
@@ -81,6 +84,36 @@ def loadtest(url: str | None, **options: Any) -> None:
     from ..stack.stack import Stack
 
     sys.exit(run(plan_for(Stack.running(Path.cwd()), **options)))
+
+
+@click.command()
+@click.option("--fault", "faults", multiple=True, help="Default: all that the stack allows.")
+@click.option("--users", default=30, type=click.IntRange(1))
+@_out_option
+def drill(faults: tuple[str, ...], users: int, out: Path) -> None:
+    """Load this folder's stack while injecting each fault, and verify the counts."""
+    _import_from_kit()
+    from loadtest.drill import main
+
+    from ..stack.stack import Stack, exclusively
+
+    stack = Stack.running(Path.cwd())
+    with exclusively(Path.cwd()):
+        sys.exit(main(stack, faults, users, out))
+
+
+@click.command()
+@click.option("--suite", "suites", multiple=True, help="core, memory, wide, sizing or commands. Default: all.")
+@click.option("--only", help="Only the cases with this text in their name.")
+@click.option("--runs", default=3, type=click.IntRange(1))
+@click.option("--seconds", default="3s", callback=_seconds, help="Of each run.")
+@_out_option
+def bench(suites: tuple[str, ...], only: str | None, runs: int, seconds: float, out: Path) -> None:
+    """Measure against the stock SDK and FastMCP, as local processes."""
+    _import_from_kit()
+    from loadtest.bench import main
+
+    sys.exit(main(suites, runs, seconds, out, only))
 
 
 @click.command()
@@ -103,4 +136,4 @@ def demo() -> None:
     sys.exit(main())
 
 
-COMMANDS = (loadtest, check, demo)
+COMMANDS = (loadtest, drill, bench, check, demo)

@@ -1,5 +1,6 @@
 """The stack on Docker Compose."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -8,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from .. import kit
@@ -19,6 +20,7 @@ from .supervisor import without_settings
 
 _PORTS: dict[Role, int] = {"replica": 8000, "redis": 6379, "sentinel": 26379}
 _FREEZING: dict[int, list[str]] = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}
+_KILL_WORKER = 'kill -9 $(grep -ls "^PPid:\\s*1$" /proc/[0-9]*/status | head -1 | cut -d/ -f3)'
 _GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'
 
 
@@ -126,6 +128,24 @@ class Docker:
     def signal(self, process: Process, number: int) -> None:
         action = _FREEZING.get(number, ["kill", f"--signal={number}"])
         run(["docker", *action, process.handle], f"Could not signal {process.name}")
+
+    def kill_worker(self, replica: Process) -> None:
+        run(
+            ["docker", "exec", replica.handle, "bash", "-c", _KILL_WORKER], "Could not kill a worker"
+        )
+
+    @contextlib.contextmanager
+    def cut_off(self, replica: Process) -> Iterator[None]:
+        """Its packets vanish, and no connection is reset."""
+        names = {"front": [self._deployment.profile, "replica"], "data": []}
+        for network in names:
+            run(["docker", "network", "disconnect", f"{self.project}_{network}", replica.handle], "Could not cut off")
+        try:
+            yield
+        finally:
+            for network, aliases in names.items():
+                options = [*(f"--alias={alias}" for alias in aliases), f"{self.project}_{network}", replica.handle]
+                run(["docker", "network", "connect", *options], "Could not reconnect")
 
     def revive(self, process: Process) -> None:
         run(["docker", "wait", process.handle], f"{process.name} did not stop")

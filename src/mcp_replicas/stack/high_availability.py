@@ -31,7 +31,7 @@ def wait_until_protected(runtime: Runtime) -> None:
             "status=ok" in view and view.endswith("slaves=2,sentinels=3") for view in views
         )
 
-    _wait(is_protected, "Redis's replicas and Sentinels did not find each other")
+    wait_for(is_protected, "Redis's replicas and Sentinels did not find each other")
 
 
 def leave(runtime: Runtime) -> None:
@@ -45,7 +45,7 @@ def leave(runtime: Runtime) -> None:
         offsets = {info(runtime, node, "replication").get("master_repl_offset") for node in nodes}
         return len(offsets) == 1 and None not in offsets
 
-    _wait(is_level, "Redis's replicas did not catch up")
+    wait_for(is_level, "Redis's replicas did not catch up")
     probe([*runtime.redis_cli(first), "replicaof", "no", "one"])
     if probe([*runtime.redis_cli(first), "config", "rewrite"]).strip() != "OK":
         raise SetupError("Could not make the first Redis the primary")
@@ -53,7 +53,7 @@ def leave(runtime: Runtime) -> None:
     runtime.erase([*REDIS_NODES[1:], *SENTINELS])
 
 
-def _wait(condition: Callable[[], bool], failure: str) -> None:
+def wait_for(condition: Callable[[], bool], failure: str) -> None:
     deadline = time.monotonic() + START_SECONDS
     while not condition():
         if time.monotonic() > deadline:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
+import psutil
 from uv import find_uv_bin
 
 from .. import kit
@@ -150,6 +151,9 @@ class Native:
     def signal(self, process: Process, number: int) -> None:
         assert process.pid is not None
         os.killpg(process.pid, number)  # supervisord gives each program a process group
+
+    def kill_worker(self, replica: Process) -> None:
+        psutil.Process(replica.pid).children()[0].kill()
 
     def revive(self, process: Process) -> None:
         """supervisord does."""

@@ -69,6 +69,8 @@ class Runtime(Protocol):
     def signal(self, process: Process, number: int) -> None:
         """To the process and all its children."""
 
+    def kill_worker(self, replica: Process) -> None: ...
+
     def revive(self, process: Process) -> None:
         """Starts it again after it was killed, unless the runtime does that itself."""
 

@@ -192,6 +192,8 @@ class Exchange:
             self._reply.headers = ()
         if isinstance(cause, Refusal):
             self._reply.headers = cause.headers
+            if call.was_tried:
+                cause.error.data = cause.error.data or {"outcome": "unknown"}
             return cause.status, wire.error_member(cause.error)
         if isinstance(cause, Unavailable) and (call.had_effect or call.was_tried):
             cause = OutcomeUnknown(f"{cause.cause}, and part of the call or an earlier attempt may have taken effect")
