@@ -1,0 +1,1 @@
+"""What the replicas run. Each reads its `Setup` from the environment."""

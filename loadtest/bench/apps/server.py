@@ -1,0 +1,93 @@
+"""The one server that every contender runs. They differ only in their `State`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Protocol
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context, Elicit, Resolve
+from pydantic import BaseModel
+
+from mcp_replicas import replayable
+
+
+class State(Protocol):
+    async def add(self, name: str) -> int: ...
+
+    def add_sync(self, name: str) -> int: ...
+
+    async def update(self, key: str, change: Callable[[int], int]) -> int: ...
+
+
+class Count(BaseModel):
+    count: int
+
+
+class Confirmation(BaseModel):
+    confirm: bool
+
+
+def counter_tool(state: State) -> Callable[..., Any]:
+    @replayable
+    async def counter(name: str = "default") -> Count:
+        return Count(count=await state.add(name))
+
+    return counter
+
+
+def build(state: State, tool_count: int, **options: Any) -> MCPServer:
+    async def claimed_counter(name: str = "default") -> Count:
+        return Count(count=await state.add(name))
+
+    @replayable
+    def sync_counter(name: str = "default") -> Count:
+        return Count(count=state.add_sync(name))
+
+    @replayable
+    async def stored_counter(name: str = "default") -> Count:
+        return Count(count=await state.update(name, lambda count: count + 1))
+
+    @replayable
+    async def confirmed_counter(answer: Annotated[Confirmation, Resolve(ask)], name: str = "default") -> Count:
+        return Count(count=await state.add(name) if answer.confirm else 0)
+
+    tools: list[Callable[..., Any]] = [counter_tool(state), claimed_counter, sync_counter, stored_counter]
+    tools += [confirmed_counter, measure, produce, climb, announce]
+    server = MCPServer("bench", **options)
+    for tool in tools:
+        server.add_tool(tool, structured_output=tool is not produce)  # else its text would be sent twice
+    for number in range(len(tools) + 1, tool_count + 1):
+        server.add_tool(measure, f"tool_{number}", description="Count the characters of a text.")
+    server.resource("notes://{topic}")(note)
+    server.prompt()(note)
+    return server
+
+
+async def ask() -> Elicit[Confirmation]:
+    return Elicit("Add one?", Confirmation)
+
+
+@replayable
+async def measure(text: str) -> dict[str, int]:
+    return {"length": len(text)}
+
+
+@replayable
+async def produce(length: int) -> str:
+    return "end".rjust(length, "x")
+
+
+@replayable
+async def climb(steps: int, ctx: Context) -> dict[str, int]:
+    for step in range(1, steps + 1):
+        await ctx.report_progress(step, steps, f"Step {step}")
+    return {"steps": steps}
+
+
+@replayable
+async def announce(ctx: Context) -> dict[str, bool]:
+    await ctx.notify_tools_changed()
+    return {"announced": True}
+
+
+async def note(topic: str) -> str:
+    return f"A note on {topic}"
