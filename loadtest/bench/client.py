@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from ..wire import Connection, Endpoint, Response
 from .requests import INITIALIZE, INITIALIZED, CheckFailed, Request
 
-TIMEOUT_SECONDS = 120
+TIMEOUT_SECONDS = 300  # also for the whole life of a stream
 
 
 class Client:

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from httptools import HttpResponseParser
 
-from .client import TIMEOUT_SECONDS
 from .requests import CheckFailed, Request
+from .wrk import LAST_ANSWER_SECONDS
 
 CONNECTIONS = 128
 
@@ -54,7 +54,7 @@ def latencies(port: int, request: Request, rate: float, seconds: float) -> list[
                 sent += 1
                 continue
             # select, because the timeouts of epoll and asyncio are whole milliseconds.
-            wait = max(0, due - time.perf_counter()) if can_send else TIMEOUT_SECONDS
+            wait = max(0, due - time.perf_counter()) if can_send else LAST_ANSWER_SECONDS
             ready = select.select(busy, (), (), wait)[0]
             if not (ready or can_send):
                 raise CheckFailed(f"{len(busy)} calls were never answered")

@@ -12,6 +12,7 @@ STACK_CPU = "whole stack µs"
 RATE = "per second"
 P50 = "p50 ms"
 P99 = "p99 ms"
+MEAN = "mean ms"
 MEMORY = "total KiB"
 TIME = "seconds"
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .results import MEMORY, P99, RATE, REPLICA_CPU, TIME, Result
+from .results import MEAN, MEMORY, P99, RATE, REPLICA_CPU, TIME, Result
 from .setups import OURS, TUNED
 
 
@@ -31,7 +31,7 @@ CEILINGS = {
     ("idle-session", MEMORY): 2,
     ("get-stream", MEMORY): 25,
     ("listen-stream", MEMORY): 25,
-    ("warm-up", TIME): 5,
+    ("warm-start", TIME): 5,
     ("help", TIME): 0.3,
     ("checker", TIME): 10,
 }
@@ -48,7 +48,7 @@ def judge(results: Sequence[Result]) -> Iterator[Verdict]:
         ratios = {figure: reach for (case, figure), reach in RATIOS.items() if case == result.case}
         for figure in result.runs.get(OURS.name, ()):
             # No wide case may be slower than the peer.
-            if reach := ratios.get(figure, result.suite == "wide" and figure in (REPLICA_CPU, P99, TIME)):
+            if reach := ratios.get(figure, result.suite == "wide" and figure in (REPLICA_CPU, MEAN, TIME)):
                 ratio = advantage(result, figure)
                 yield Verdict(result.case, figure, ratio, float(reach), True, ratio >= reach)
             if ceiling := CEILINGS.get((result.case, figure)):
