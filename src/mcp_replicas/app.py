@@ -73,15 +73,16 @@ class App:
             return send(message)
 
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        headers = dict(scope["headers"])
+        is_mcp = path in _MCP_PATHS and not self._is_metrics_port(scope)
+        headers = dict(reversed(scope["headers"]))  # of repeats the first counts, as for Starlette
         try:
-            if path in _MCP_PATHS:
+            if is_mcp:
                 cors = self._door.admit(scope, headers)
             call = self._stamps.read(scope, headers)
         except wire.Refusal as refusal:
             await refusal.send(send_as_replica)
             return
-        if path not in _MCP_PATHS:
+        if not is_mcp:
             await self._serve_other(path, call, scope, receive, send_as_replica)
         elif cors and scope["method"] == "OPTIONS":
             await wire.respond(send_as_replica, 200, headers=door.preflight(headers))
@@ -94,7 +95,9 @@ class App:
             worker = self._endpoint.worker
             obstacle = None if path == "/healthz" else await worker.obstacle() if worker else "not started"
             await wire.respond(send, 503 if obstacle else 200, wire.encode({"status": obstacle or "ok"}))
-        elif path == "/metrics" and self._is_metrics_port(scope):
+        elif self._is_metrics_port(scope) and path != "/metrics":
+            await wire.respond(send, 404)
+        elif self._is_metrics_port(scope):
             await wire.respond(send, 200, metrics.exposition(), media_type=CONTENT_TYPE_LATEST.encode())
         else:
             call.is_over = True  # nginx never resends these, so only its id is of use, in logs

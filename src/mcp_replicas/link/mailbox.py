@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from redis.asyncio.connection import AbstractConnection
 
 from ..outcomes import Unavailable
-from .link import ATTEMPT_TIMEOUT, CONNECTION_ERRORS, RECONNECT_DELAY, Link, exchange, pack_command, unawaited
+from .link import ATTEMPT_TIMEOUT, CONNECTION_ERRORS, RECONNECT_DELAY, Argument, Link, exchange, pack_command, unawaited
 
 logger = logging.getLogger(__name__)
 
@@ -75,24 +75,25 @@ class Mailbox:
                     await connection.disconnect(nowait=True)
 
     async def _read(self, connection: AbstractConnection) -> None:
+        positions = [feed.position for feed in self._feeds.values()]
+        block = ("BLOCK", BLOCK_MS) if self.following.is_set() else ("COUNT", 1)
         # While the last entry heard is still in a log, nothing after it was trimmed or lost in a failover.
         checks = [("XRANGE", self._link.prefix + log, feed.position, feed.position) for log, feed in self._logs.items()]
-        async with asyncio.timeout(ATTEMPT_TIMEOUT):
-            intact = await exchange(connection, [pack_command(check) for check in checks])
+        commands: list[tuple[Argument, ...]] = [("XREAD", *block, "STREAMS", *self._feeds, *positions), *checks]
+        async with asyncio.timeout(BLOCK_MS / 1000 + ATTEMPT_TIMEOUT):
+            streams, *intact = await exchange(connection, [pack_command(command) for command in commands])
+        if isinstance(streams, Exception):
+            raise streams
+        news = {key.decode(): entries for key, entries in streams or ()}
         for (log, feed), found in zip(self._logs.items(), intact, strict=True):
             if not found:
+                news.pop(self._link.prefix + log, None)
                 feed.position = await self._newest(log)
                 if self.following.is_set():
                     feed.missed()
         self.following.set()
-        positions = [feed.position for feed in self._feeds.values()]
-        read = pack_command(("XREAD", "BLOCK", BLOCK_MS, "STREAMS", *self._feeds, *positions))
-        async with asyncio.timeout(BLOCK_MS / 1000 + ATTEMPT_TIMEOUT):
-            (streams,) = await exchange(connection, [read])
-        if isinstance(streams, Exception):
-            raise streams
-        for key, entries in streams or ():
-            self._deliver(self._feeds[key.decode()], entries)
+        for key, entries in news.items():
+            self._deliver(self._feeds[key], entries)
 
     def _deliver(self, feed: Feed, entries: list[tuple[bytes, tuple[bytes, bytes]]]) -> None:
         for feed.position, (_, message) in entries:

@@ -132,9 +132,9 @@ class MemorySessions:
         if stream == STANDALONE:
             record.read = record.written
         if log is None:
-            return Page((), False, True, record.subscriptions)
+            return Page((), False, True, record.subscriptions, record.written)
         events = [event for event in log.events if event.offset > after]
-        return Page(events, log.events[-1].is_last, False, record.subscriptions)
+        return Page(events, log.events[-1].is_last, False, record.subscriptions, record.written)
 
     async def park(self, id: str, reader: str, position: str) -> None:
         if (record := self._records.get(id)) and record.reader == reader:

@@ -70,9 +70,9 @@ class RedisSessions:
         reply = await self._run("read", id, stream, reader, after)
         if reply is None:
             return None
-        entries, finished, abandoned, subscriptions = reply
+        entries, finished, abandoned, subscriptions, written = reply
         events = [Event(int(entry.removesuffix(b"-0")), payload, kind == b"last") for entry, (kind, payload) in entries]
-        return Page(events, bool(finished), bool(abandoned), from_json(subscriptions))
+        return Page(events, bool(finished), bool(abandoned), from_json(subscriptions), int(written))
 
     async def park(self, id: str, reader: str, position: str) -> None:
         await self._run("park", id, reader, position)

@@ -75,14 +75,15 @@ function run.read(stream, reader, after)
   if redis.call('HGET', desk, 'reader') ~= reader then return false end
   local events = redis.call('XRANGE', log, '(' .. after .. '-0', '+')
   if desk == session then
-    if #events > 0 then redis.call('HSET', session, 'read', string.match(events[#events][1], '^%d+')) end
-    return {events, 0, 0, redis.call('HGET', session, 'subscriptions') or '{}'}
+    local written, read, uris = unpack(redis.call('HMGET', session, 'written', 'read', 'subscriptions'))
+    if written ~= read then redis.call('HSET', session, 'read', written) end
+    return {events, 0, 0, uris or '{}', written or 0}
   end
   redis.call('PEXPIRE', desk, RECORD_MS)
   local newest = events[#events] or redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
   local finished = newest and newest[2][1] == 'last'
   local tended = newest and is_alive(string.match(stream, '^[^.]+'))
-  return {events, finished and 1 or 0, tended and 0 or 1, '{}'}
+  return {events, finished and 1 or 0, tended and 0 or 1, '{}', 0}
 end
 
 function run.park(reader, position)

@@ -36,6 +36,7 @@ class Page(NamedTuple):
     is_finished: bool  # the stream's last event is in the log
     is_abandoned: bool  # no one will add to this call's stream: its log has expired, or its worker is dead
     subscriptions: Collection[str]
+    written: int  # the standalone stream's newest offset, which outlives its log
 
 
 class Sessions(Protocol):

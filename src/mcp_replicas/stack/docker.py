@@ -130,9 +130,7 @@ class Docker:
         run(["docker", *action, process.handle], f"Could not signal {process.name}")
 
     def kill_worker(self, replica: Process) -> None:
-        run(
-            ["docker", "exec", replica.handle, "bash", "-c", _KILL_WORKER], "Could not kill a worker"
-        )
+        run(["docker", "exec", replica.handle, "bash", "-c", _KILL_WORKER], "Could not kill a worker")
 
     @contextlib.contextmanager
     def cut_off(self, replica: Process) -> Iterator[None]:

@@ -15,6 +15,8 @@ _FILES = (
     "nginx/start.sh",
     "services/Dockerfile",
     "services/redis.sh",
+    *(str(file.relative_to(kit.SHIPPED)) for file in sorted(kit.SHIPPED.glob("[ns]*/kustomization.yaml"))),
+    *(str(file.relative_to(kit.SHIPPED)) for file in sorted(kit.SHIPPED.glob("deploy/**/*.yaml"))),
 )
 
 
@@ -40,7 +42,7 @@ def write(folder: Path, app: str) -> Iterator[tuple[str, bool]]:
             text = text.replace(shipped, own)
         is_new = not (target.exists() or target.is_symlink())
         if is_new:
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(text)
         yield name, is_new
     if is_new := not (folder / kit.VENDORED).exists():

@@ -12,7 +12,7 @@ from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 from ..calls.claims import ORPHAN_GRACE
 from ..outcomes import OutcomeUnknown, Unavailable
 from ..sessions.changes import LIST_CHANGES, Position, as_notification, format_position, parse_position
-from ..sessions.session import STANDALONE, Page, Session
+from ..sessions.session import ENTRY_OVERHEAD, STANDALONE, Page, Session
 from . import call_stream, wire
 from .inbound import Inbound
 from .reply import Reply, Vigil, frame, priming_frame, spawn
@@ -213,8 +213,11 @@ class _Standalone(_Reader):
             if page is None:
                 return False
             self._subscriptions, self._is_reading = page.subscriptions, False
+            if self._offset + sum(len(event.payload) + ENTRY_OVERHEAD for event in page.events) < page.written:
+                self.missed()
             for self._offset, payload, _ in page.events:
                 await self._reply.write(frame(payload, self._event_id()))
+            self._offset = page.written
         if self._has_missed:
             # A legacy client does not refetch when its stream ends, so tell it that everything has changed.
             self._has_missed, self._position = False, self._worker.changes.position

@@ -61,7 +61,7 @@ async def begin(inbound: Inbound, sessions: Sessions, id: str, params: Mapping[s
     version = requested if requested in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION
     handshake = wire.encode((version, params))
     if len(handshake) > MAX_HANDSHAKE_BYTES:
-        raise wire.Refusal(413, f"The params of initialize are larger than {MAX_HANDSHAKE_BYTES // 2**10} KiB")
+        raise wire.Refusal(400, f"The params of initialize are larger than {MAX_HANDSHAKE_BYTES // 2**10} KiB")
     facts.of_handshake(handshake)  # refuses bad params before anything is stored
     session = await sessions.create(id, inbound.principal, handshake)
     if session is None:
