@@ -17,14 +17,17 @@ from tests.field.field_helpers import APP, Client, Gate  # noqa: E402
 
 @pytest.fixture(scope="module")
 def stack_of(request, tmp_path_factory):
-    with contextlib.ExitStack() as running:
+    running = []
 
-        @functools.cache
-        def start(profile):
-            folder = tmp_path_factory.mktemp(profile)
-            return running.enter_context(running_stack(folder, APP, profile, **request.module.SETTINGS))
+    @functools.cache
+    def start(profile):
+        running.append(owner := contextlib.ExitStack())
+        folder = tmp_path_factory.mktemp(profile)
+        return owner.enter_context(running_stack(folder, APP, profile, **request.module.SETTINGS))
 
-        yield start
+    yield start
+    with ThreadPoolExecutor() as pool:  # stopping is mostly waiting
+        list(pool.map(contextlib.ExitStack.close, running))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ PATIENCE = 20
 OUTCOME_UNKNOWN, NOT_APPLIED = -31001, -31002
 TOOLS_CHANGED = "notifications/tools/list_changed"
 LISTS_CHANGED = [TOOLS_CHANGED, "notifications/prompts/list_changed", "notifications/resources/list_changed"]
+LISTEN_ENDED = {"resultType": "complete"}
 ANSWERS = {
     "elicitation/create": {"action": "accept", "content": {"name": "Ada"}},
     "sampling/createMessage": {"role": "assistant", "model": "m", "content": {"type": "text", "text": "Ada"}},
@@ -117,9 +118,6 @@ def gist(message):
     return message["result"].get("structuredContent", {"resultType": message["result"].get("resultType")})
 
 
-LISTEN_ENDED = {"resultType": "complete"}
-
-
 class Client(Caller):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -192,6 +190,10 @@ def metric(stack, name):
     """Summed over the replicas."""
     inner = stack.inner
     return sum(totals(inner, replica)[f"mcp_replicas_{name}"] for replica in inner.of("replica"))
+
+
+def replica_of(stack, response):
+    return next(replica for replica in stack.inner.of("replica") if replica.name == response.headers["x-replica"])
 
 
 def only_worker(stack):

@@ -1,5 +1,6 @@
 """Conversations whose messages land on different replicas, A and B."""
 
+import signal
 import time
 
 import pytest
@@ -15,6 +16,8 @@ from tests.field.field_helpers import (
     gist,
     in_profiles,
     promptly,
+    refusal,
+    replica_of,
     restart,
     wait_for_successors,
 )
@@ -211,6 +214,34 @@ def test_a_resumed_stream_whose_owner_was_killed_gets_an_error(stack, client, ga
         (message,) = client.get(call.last_id, url=b)
     assert (message["id"], gist(message)) == ("job", {"error": OUTCOME_UNKNOWN})
     wait_for_successors(stack, owner)
+
+
+@in_profiles("sticky")
+def test_a_sticky_session_whose_replica_stalls_gets_a_clear_error_and_then_works_again(stack, client):
+    home, runtime = replica_of(stack, client.ping()), stack.inner.runtime
+    runtime.signal(home, signal.SIGSTOP)
+    try:
+        stalled = client.ping()
+    finally:
+        runtime.signal(home, signal.SIGCONT)
+
+    def is_served():
+        response = client.ping()
+        return response.status_code == 200 or not refusal(response, 502)
+
+    refusal(stalled, 502)  # never 404, on which the client would give up a session that still exists
+    eventually(is_served)
+    assert client.value("visit") == 1
+
+
+@in_profiles("sticky")
+def test_a_sticky_session_whose_replica_died_gets_a_json_rpc_error(stack, client):
+    home = replica_of(stack, client.ping())
+    crash(stack, [home])
+    response = client.ping()
+    wait_for_successors(stack, [home])
+    refusal(response, 404 if response.status_code == 404 else 502)
+    eventually(lambda: client.ping().status_code == 404)
 
 
 @in_profiles("stateless")

@@ -85,19 +85,6 @@ def test_50_sleeping_sync_tools_hold_up_neither_health_nor_an_async_tool(stack, 
     assert {sleeper.result() for sleeper in sleepers} == {"done"}
 
 
-def test_300_calls_and_200_streams_share_a_handful_of_redis_connections(stack, connect, gate):
-    clients = [connect(version) for version in (MODERN, LEGACY) for _ in range(100)]
-    streams = [client.watch(URI) for client in clients]
-    calls = [clients[number % 200].hold(gate) for number in range(300)]
-    gate.open()
-    clients[0].announce(URI)
-    connections = len(stack.redis("CLIENT", "LIST").splitlines()) - 1
-    assert sorted(call.rest()[-1]["result"] for call in calls) == list(range(1, 301))
-    assert [stream.take(1) for stream in streams] == [[URI]] * 200
-    print(f"{connections} connections")
-    assert connections <= 5
-
-
 @in_both_eras
 def test_a_slow_reader_holds_its_tool_back_and_loses_nothing(client, gate, growth):
     call = client.start("flood", gate.arguments | FLOOD)
@@ -125,6 +112,20 @@ def test_listeners_that_fall_behind_are_made_to_refetch_instead_of_queued_for(co
     assert modern.rest()[-1] == LISTEN_ENDED
     eventually(lambda: any(message["method"] == TOOLS_CHANGED for message in legacy))
     assert legacy.take(3) == [*LISTS_CHANGED[1:], uri]
+
+
+# After the tests of growth, which the memory that this one frees would hide.
+def test_300_calls_and_200_streams_share_a_handful_of_redis_connections(stack, connect, gate):
+    clients = [connect(version) for version in (MODERN, LEGACY) for _ in range(100)]
+    streams = [client.watch(URI) for client in clients]
+    calls = [clients[number % 200].hold(gate) for number in range(300)]
+    gate.open()
+    clients[0].announce(URI)
+    connections = len(stack.redis("CLIENT", "LIST").splitlines()) - 1
+    assert sorted(call.rest()[-1]["result"] for call in calls) == list(range(1, 301))
+    assert [stream.take(1) for stream in streams] == [[URI]] * 200
+    print(f"{connections} connections")
+    assert connections <= 5
 
 
 @briefly_and_for(3, 15)  # longer than the 2 s that uvicorn would wait

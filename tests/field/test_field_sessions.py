@@ -1,5 +1,6 @@
 """Legacy sessions through nginx, which must behave alike in `sticky` and `shared`."""
 
+import itertools
 import os
 import secrets
 import signal
@@ -9,12 +10,15 @@ import pytest
 
 from tests.field.field_helpers import (
     ANSWERS,
+    LISTS_CHANGED,
     OUTCOME_UNKNOWN,
     TOOLS_CHANGED,
     gist,
+    in_profiles,
     probe,
     promptly,
     refusal,
+    replica_of,
     restart,
     wait_for_successors,
 )
@@ -24,9 +28,7 @@ from tests.support.processes import eventually
 REPLICAS = 3
 SETTINGS = {"replicas": REPLICAS, "tokens": "token-of-ada,token-of-bob"}
 AS_BOB = {"authorization": "Bearer token-of-bob"}
-
-only_sticky = pytest.mark.parametrize("profile", ["sticky"])
-only_shared = pytest.mark.parametrize("profile", ["shared"])
+MORE_THAN_A_LOG = {"count": 40, "size": 64 * 1024}
 
 
 @pytest.fixture(params=["sticky", "shared"])
@@ -205,6 +207,28 @@ def test_a_resumed_get_stream_replays_what_was_missed_once(client, connect):
     assert resumed.take(4) == ["notes://missed", "notes://b", "notes://a", TOOLS_CHANGED]
 
 
+def test_a_get_stream_that_resumes_past_its_log_hears_that_everything_changed(client, gate):
+    stream = client.watch("notes://a")
+    stream.next_event()
+    stream.cut()
+    client.value("whisper", {"uris": ["notes://a"]})
+    client.value("flood", gate.arguments | MORE_THAN_A_LOG | {"on_get_stream": True})
+    resumed = client.get(stream.last_id)
+    news = (heard for heard in map(gist, resumed) if not heard.endswith("xxx"))
+    assert list(itertools.islice(news, 4)) == [*LISTS_CHANGED, "notes://a"]
+
+
+def test_a_call_that_resumes_past_its_log_gets_the_newest_events_and_its_result(client, gate):
+    count = MORE_THAN_A_LOG["count"]
+    call = client.start("flood", gate.arguments | MORE_THAN_A_LOG)
+    call.next_event()
+    start = call.last_id
+    assert call.rest()[-1] == {"result": count}
+    *steps, result = client.get(start).rest()
+    assert 0 < len(steps) < count
+    assert (steps, result) == (list(range(count))[-len(steps) :], {"result": count})
+
+
 def test_sessions_survive_a_restart_of_nginx(stack, connect):
     clients = [connect() for _ in range(4 * REPLICAS)]
     assert {client.value("visit") for client in clients} == {1}
@@ -220,7 +244,7 @@ def test_sessions_survive_a_restart_of_nginx(stack, connect):
     assert {client.value("visit") for client in streaming + notifying} == {2}
 
 
-@only_shared
+@in_profiles("shared")
 def test_a_shared_session_outlives_every_replica_and_nginx(stack, client):
     client.request("logging/setLevel", {"level": "error"})
     client.subscribe("notes://a")
@@ -237,10 +261,10 @@ def test_a_shared_session_outlives_every_replica_and_nginx(stack, client):
     assert stream.take(1) == ["notes://a"]
 
 
-@only_sticky
+@in_profiles("sticky")
 def test_a_leaving_sticky_replica_takes_no_new_sessions_but_serves_its_own(stack, client, connect, gate):
     call = client.hold(gate)
-    (home,) = (replica for replica in stack.inner.of("replica") if replica.name == call.response.headers["x-replica"])
+    home = replica_of(stack, call.response)
     os.kill(home.pid, signal.SIGTERM)
     eventually(lambda: probe(f"http://{home.address}", "/readyz") == 503)
     assert home.name not in {connect().ping().headers["x-replica"] for _ in range(3 * REPLICAS)}
