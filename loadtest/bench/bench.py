@@ -15,6 +15,7 @@ from .setups import Setup
 from .tables import case_table
 
 WARM_UP_SECONDS = 1
+FAULTS = (CheckFailed, NotSent, OSError)
 
 Contenders = Callable[[ExitStack], Mapping[str, Measure]]
 """Starts what a case needs, to be stopped by the stack."""
@@ -53,7 +54,7 @@ class Bench:
         self.results.append(result := Result(self.suite, case, method))
         try:
             yield result
-        except (CheckFailed, NotSent, OSError) as error:
+        except FAULTS as error:
             result.runs, result.failure = {}, str(error) or repr(error)
         print(case_table(result), end="\n\n", flush=True)
 
@@ -62,8 +63,8 @@ class Bench:
 def blaming(contender: str) -> Iterator[None]:
     try:
         yield
-    except CheckFailed as error:
-        raise CheckFailed(f"{contender}: {error}") from None
+    except FAULTS as error:
+        raise CheckFailed(f"{contender}: {str(error) or repr(error)}") from None
 
 
 def deploy_all(stack: ExitStack, setups: Sequence[Setup]) -> dict[str, Deployment]:

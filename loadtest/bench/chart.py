@@ -36,8 +36,8 @@ def chart(results: Sequence[Result]) -> str | None:
             y += ROW
     height = y + MARGIN
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img" '
-        f'font-family="system-ui, sans-serif" font-size="13" fill="#1f2328">\n<title>{title}</title>\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" height="{height}" '
+        f'role="img" font-family="system-ui, sans-serif" font-size="13" fill="#1f2328">\n<title>{title}</title>\n'
         f'<rect width="{WIDTH}" height="{height}" rx="8" fill="#fff"/>\n' + "\n".join(parts) + "\n</svg>\n"
     )
 

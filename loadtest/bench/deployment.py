@@ -42,6 +42,9 @@ class Deployment:
             in_redis = client.info("memory")["used_memory"]
         return {"replica": sum(member.memory_info().rss for member in self._tree("replica")), "redis": in_redis}
 
+    def open_files(self) -> int:
+        return sum(member.num_fds() for member in self._tree("replica"))
+
     def _tree(self, role: str) -> list[psutil.Process]:
         roots = [psutil.Process(pid) for pid in self.pids[role]]
         # Redis's children are short-lived, and could end between being listed and being read.
@@ -65,7 +68,7 @@ def deploy(setup: Setup) -> Iterator[Deployment]:
         for number in replica_ports:
             is_ready = answers_ready if setup.app == "ours" else answers
             start("replica", replica_command(setup, folder, number), partial(is_ready, number))
-        start("nginx", nginx_command(folder, port, replica_ports), partial(answers, port))
+        start("nginx", nginx_command(setup, folder, port, replica_ports), partial(answers, port))
         yield Deployment(setup, port, pids)
 
 
@@ -74,19 +77,21 @@ def redis_command(folder: Path, port: int) -> list[str]:
     return [*env(PATH=path, SECRETS=folder, BIND="127.0.0.1", PORT=port, HA=""), "sh", str(REDIS_SCRIPT), "server"]
 
 
-def nginx_command(folder: Path, port: int, replica_ports: list[int]) -> list[str]:
+def nginx_command(setup: Setup, folder: Path, port: int, replica_ports: list[int]) -> list[str]:
     variables = env(
         NGINX_BINARY=find("nginx"),
         RUN_DIR=folder / "nginx",
         LISTEN=f"127.0.0.1:{port}",
         UPSTREAM=" ".join(f"127.0.0.1:{number}" for number in replica_ports),
         PROXY_SECRET_FILE=folder / "proxy-secret",
+        # The SDK pings a stream every 15 s, so nginx's default here would cut the idle ones.
+        REPLICA_TIMEOUT="" if setup.app == "ours" else 60,
     )
     return [*variables, "sh", str(SHIPPED / "nginx/start.sh")]
 
 
 def replica_command(setup: Setup, folder: Path, port: int) -> list[str]:
-    common = env(PYTHONPATH=SHIPPED, **{VARIABLE: setup.model_dump_json()})
+    common = env(PYTHONPATH=SHIPPED, PYTHONDONTWRITEBYTECODE="", **{VARIABLE: setup.model_dump_json()})
     if setup.app == "ours":
         settings = env(
             MCP_REPLICAS_PROFILE=setup.profile,

@@ -10,7 +10,7 @@ from ..bench import Bench
 from ..client import open_sessions
 from ..deployment import Deployment
 from ..measures import Preparation
-from ..requests import INITIALIZE
+from ..requests import INITIALIZE, CheckFailed
 from ..results import MEMORY, Sample
 from ..sessions import leave_idle
 from ..setups import OURS, pair
@@ -41,6 +41,13 @@ def growth(deployment: Deployment, add: Callable[[], int]) -> Sample:
     return {"replica KiB": each["replica"], "Redis KiB": each["redis"], MEMORY: sum(each.values()), "count": count}
 
 
+def while_open(deployment: Deployment, open_streams: Callable[[], int]) -> Sample:
+    sample = growth(deployment, open_streams)
+    if deployment.open_files() < FIRST + STREAMS:
+        raise CheckFailed("streams had ended before their memory was read")
+    return sample
+
+
 def idle_sessions(deployment: Deployment) -> Sample:
     wrk.load(deployment.port, [INITIALIZE], wrk.LAST_ANSWER_SECONDS, most=FIRST)
     return growth(deployment, partial(leave_idle, deployment, room=FIRST))
@@ -50,10 +57,10 @@ def get_streams(deployment: Deployment) -> Sample:
     sessions = open_sessions(deployment.port, FIRST + STREAMS)
     with ExitStack() as stack:
         open_get_streams(stack, deployment.port, sessions[:FIRST])
-        return growth(deployment, lambda: open_get_streams(stack, deployment.port, sessions[FIRST:]))
+        return while_open(deployment, lambda: open_get_streams(stack, deployment.port, sessions[FIRST:]))
 
 
 def listen_streams(deployment: Deployment) -> Sample:
     with ExitStack() as stack:
         listen(stack, deployment.port, FIRST)
-        return growth(deployment, lambda: len(listen(stack, deployment.port, STREAMS)))
+        return while_open(deployment, lambda: len(listen(stack, deployment.port, STREAMS)))
