@@ -1,0 +1,42 @@
+"""Stands between a replica and Redis, and loses replies to commands that Redis has run."""
+
+import contextlib
+import select
+import socket
+import socketserver
+import threading
+
+
+class LossyProxy(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, redis_port):
+        super().__init__(("127.0.0.1", 0), None)
+        self.url = f"redis://127.0.0.1:{self.server_address[1]}"
+        self._redis_port = redis_port
+        self.lose("", [])
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def lose(self, marker, pattern):
+        """For each batch of commands that holds `marker`, the next of `pattern` says whether its reply is lost."""
+        self._marker, self._pattern, self.lost = marker.encode(), iter(pattern), 0
+
+    def finish_request(self, replica, _):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self._redis_port)) as redis:
+            is_doomed = False
+            while True:
+                for source in select.select([replica, redis], [], [])[0]:
+                    if not (data := source.recv(2**16)):
+                        return
+                    if source is redis and is_doomed:
+                        self.lost += 1
+                        return
+                    is_doomed = is_doomed or (source is replica and self._marker in data and next(self._pattern, False))
+                    (redis if source is replica else replica).sendall(data)
