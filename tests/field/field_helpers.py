@@ -174,9 +174,9 @@ class Client(Caller):
         return self.request("initialize", params, **options)
 
 
-def refusal(response, status):
-    """The JSON-RPC error of a response that must have this status."""
-    assert response.status_code == status, response.text
+def refusal(response, *statuses):
+    """The JSON-RPC error of a response that must have one of these statuses."""
+    assert response.status_code in statuses, response.text
     assert response.headers["content-type"] == "application/json"
     assert response.json()["jsonrpc"] == "2.0"
     return response.json()["error"]

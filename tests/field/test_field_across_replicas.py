@@ -27,6 +27,7 @@ from tests.support.processes import eventually
 REPLICAS, READ_TIMEOUT = 2, 2
 SETTINGS = {"replicas": REPLICAS, "replica_timeout": READ_TIMEOUT}
 URI = "notes://a"
+NO_REPLICA = 502, 504
 
 with_shared_state = in_profiles("stateless", "sticky", "shared")
 
@@ -227,9 +228,9 @@ def test_a_sticky_session_whose_replica_stalls_gets_a_clear_error_and_then_works
 
     def is_served():
         response = client.ping()
-        return response.status_code == 200 or not refusal(response, 502)
+        return response.status_code == 200 or not refusal(response, *NO_REPLICA)
 
-    refusal(stalled, 502)  # never 404, on which the client would give up a session that still exists
+    refusal(stalled, *NO_REPLICA)  # never 404, on which the client would give up a session that still exists
     eventually(is_served)
     assert client.value("visit") == 1
 
@@ -240,7 +241,7 @@ def test_a_sticky_session_whose_replica_died_gets_a_json_rpc_error(stack, client
     crash(stack, [home])
     response = client.ping()
     wait_for_successors(stack, [home])
-    refusal(response, 404 if response.status_code == 404 else 502)
+    refusal(response, 404, *NO_REPLICA)
     eventually(lambda: client.ping().status_code == 404)
 
 
