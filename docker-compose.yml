@@ -182,15 +182,15 @@ services:
     volumes: [*script, *secrets, "redis-3:/data"]
   sentinel-1:
     <<: *sentinel
-    environment: {<<: *redis-environment, HOST: sentinel-1, PORT: 26379}
+    environment: {<<: *redis-environment, HOST: sentinel-1, PORT: 26379, NUMBER: 1}
     volumes: [*script, *secrets, "sentinel-1:/data"]
   sentinel-2:
     <<: *sentinel
-    environment: {<<: *redis-environment, HOST: sentinel-2, PORT: 26379}
+    environment: {<<: *redis-environment, HOST: sentinel-2, PORT: 26379, NUMBER: 2}
     volumes: [*script, *secrets, "sentinel-2:/data"]
   sentinel-3:
     <<: *sentinel
-    environment: {<<: *redis-environment, HOST: sentinel-3, PORT: 26379}
+    environment: {<<: *redis-environment, HOST: sentinel-3, PORT: 26379, NUMBER: 3}
     volumes: [*script, *secrets, "sentinel-3:/data"]
 
   loadtest:

@@ -7,6 +7,7 @@
 #   cli ...     redis-cli, logged in
 #
 #   SECRETS (a folder)   HOST and PORT (its own)   PRIMARY ("host port", at first start)   BIND
+#   NUMBER (a Sentinel's: 1, 2 or 3)
 set -eu
 : "${SECRETS:=/secrets}" "${HOST:=127.0.0.1}" "${PORT:=6379}"
 role=$1
@@ -55,8 +56,9 @@ sentinel() {
   echo "sentinel announce-ip $HOST"
   echo "sentinel monitor redis $PRIMARY 2"
   echo "sentinel auth-pass redis $password"
-  echo 'sentinel down-after-milliseconds redis 1500'
-  echo 'sentinel failover-timeout redis 4000'
+  # Staggered: Sentinels that notice together may split the vote, and then wait twice the failover timeout.
+  echo "sentinel down-after-milliseconds redis $((900 + 300 * ${NUMBER:-1}))"
+  echo 'sentinel failover-timeout redis 2500'
 }
 
 case $role:${HA:-} in

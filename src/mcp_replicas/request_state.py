@@ -23,7 +23,8 @@ class KeyRing:
     async def agree(self, link: Link) -> None:
         """Repeated, so that a Redis that lost the key gets it back."""
         if GENERATED in self._keys:
-            earlier = await link.call("SET", link.prefix + "state-key", self._generated, "NX", "GET")
+            key = link.prefix + "state-key"  # GET first, since a full Redis refuses even a SET that would do nothing
+            earlier = await link.call("GET", key) or await link.call("SET", key, self._generated, "NX", "GET")
             if earlier and earlier.decode() != self._generated:
                 self._generated = earlier.decode()
                 self.codec = self._build()

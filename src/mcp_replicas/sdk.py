@@ -1,4 +1,4 @@
-"""The one module that touches private parts of the SDK and of FastMCP. tests/test_sdk.py guards each."""
+"""The one module that touches private parts of the SDK and of FastMCP. test_sdk.py guards each."""
 
 import sys
 from collections.abc import Awaitable, Callable, Mapping

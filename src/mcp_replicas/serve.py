@@ -24,6 +24,9 @@ EXIT_SECONDS = 5  # after the grace, for the server's own lifespan to end
 
 def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
     _share_metrics_between_workers()
+    # Looking up a stopped container's name can hang for 10 s. With libuv's four threads, a few such
+    # lookups of the old primary would keep a worker from finding the new one.
+    os.environ.setdefault("UV_THREADPOOL_SIZE", "64")
     with contextlib.suppress(ValueError):  # each stream is an open file, and the usual limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # Imported before the fork, which saves each worker the time and the memory. The user's server is

@@ -22,7 +22,8 @@ _FINISH = """
 local record, me, result, budget, lifetime = KEYS[1], unpack(ARGV)
 local owner, finished = unpack(redis.call('HMGET', record, 'owner', 'result'))
 if owner ~= me or finished then return end
-if not result then return redis.call('HSET', record, 'lease', 0) end
+if result == 'unstarted' then return redis.call('HDEL', record, 'owner', 'args') end
+if result == 'abandoned' then return redis.call('HSET', record, 'lease', 0) end
 redis.call('HSET', record, 'result', afford(budget, #result, RECORD_BYTES, lifetime) and result or '')
 keep(record, now + lifetime)
 """
@@ -86,8 +87,9 @@ class Claims:
         unawaited(answer := self._finish(self._records + call.record, attempt, kept, *self._budgets[keyed]))
         return answer
 
-    def abandon(self, call: Call, attempt: str) -> None:
-        unawaited(self._finish(self._records + call.record, attempt))
+    def give_up(self, call: Call, attempt: str, *, has_started: bool) -> None:
+        """A claim that was made but never heard of is released, so that a retry can run."""
+        unawaited(self._finish(self._records + call.record, attempt, "abandoned" if has_started else "unstarted"))
 
     async def renew(self, call: Call, attempt: str) -> None:
         """Keeps a long call's record, and with it the call's right to write."""

@@ -185,6 +185,7 @@ class Native:
             "SECRETS": str(self._secrets),
             "HA": "1" if self._deployment.ha else "",
             "HOST": "127.0.0.1",
+            "NUMBER": name.partition("-")[2],
             "BIND": "127.0.0.1",
             "PORT": str(self._port(name)),
             "PRIMARY": f"127.0.0.1 {self._port(REDIS_NODES[0])}",

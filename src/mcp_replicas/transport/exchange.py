@@ -147,13 +147,13 @@ class Exchange:
                 key, inbound.principal, self._request.method, self._params, inbound.modern
             )
         self._attempt = attempt = next(self._worker.names)
-        is_finished = False
+        has_started = is_finished = False
         try:
             if stored := await claims.claim(call, attempt, fingerprint, may_rerun=may_rerun):
                 is_finished, self._outcome = True, "replayed"
                 metrics.replays.labels("result").inc()
                 return int(stored[:3]), stored[3:]
-            call.had_effect = not may_rerun
+            has_started, call.had_effect = True, not may_rerun
             try:
                 answer = await self._run(connection)
             except Exception as error:
@@ -167,7 +167,7 @@ class Exchange:
             return answer
         finally:
             if not is_finished:
-                claims.abandon(call, attempt)
+                claims.give_up(call, attempt, has_started=has_started or call.was_tried)
 
     async def _run(self, connection: LightConnection) -> Answer:
         worker, method, session = self._worker, self._request.method, self._channel.session

@@ -50,6 +50,7 @@ class Inbound:
         self.principal = hashlib.sha256(principal.encode(errors="replace")).hexdigest()[:32] if principal else ""
         if b"mcp-session-id" in self.headers and not self.has_sessions:
             # FastMCP would key a caller's state on an id that any other caller can send too.
+            del self.headers[b"mcp-session-id"]
             scope["headers"][:] = [header for header in scope["headers"] if header[0] != b"mcp-session-id"]
 
     @property

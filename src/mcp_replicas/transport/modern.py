@@ -25,9 +25,7 @@ _schemas_without_headers: dict[int, Any] = {}
 
 def classify(inbound: Inbound, request: JSONRPCRequest) -> InboundModernRoute:
     headers, raw = inbound.headers, inbound.scope["headers"]
-    if len(headers) - inbound.call.may_be_retried != len(raw) and (
-        name := find_duplicated_routing_header(inbound.as_request().headers.items())
-    ):
+    if len(headers) != len(raw) and (name := find_duplicated_routing_header(inbound.as_request().headers.items())):
         raise Refusal(400, f"{name} header appears more than once", code=HEADER_MISMATCH)
     declared = inbound.worker.hosted.kernel.get_method(request.method)
     route = classify_inbound_request(

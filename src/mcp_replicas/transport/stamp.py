@@ -28,7 +28,7 @@ class Stamps:
                 raise SetupError(f"MCP_REPLICAS_PROXY_SECRET_FILE: {error}") from None
 
     def read(self, scope: Scope, headers: dict[bytes, bytes]) -> Call:
-        stamp = headers.get(HEADER)
+        stamp = headers.pop(HEADER, None)
         if stamp is None:
             return Call(secrets.token_hex(16), int(time() * 1000) + self._record_ms)
         secret, _, facts = stamp.partition(b" ")

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
 from typing import Any
 
@@ -99,7 +99,9 @@ class Worker:
     async def running(self) -> AsyncIterator[None]:
         """Starts even if Redis is down: gunicorn would take a worker that fails to boot for a broken replica."""
         pump = asyncio.create_task(self.link.run()) if self.link else None
-        jobs = [self._do_chores(), *((self._mailbox.be_present(), self._mailbox.run()) if self._mailbox else ())]
+        jobs = [_repeat(chore) for chore in (self._keep_in_step, self._measure, self._sweep)]
+        if self._mailbox:
+            jobs += [self._mailbox.be_present(), self._mailbox.run()]
         tasks = [asyncio.create_task(job) for job in jobs]
         home.settle(home.Home(self._backend))
         try:
@@ -135,20 +137,21 @@ class Worker:
             return f"Redis is unavailable: {self.link.fault or 'no answer'}"
         return None
 
-    async def _do_chores(self) -> None:
-        while True:
-            metrics.running.set(len(self.traffic.calls))
-            metrics.streams.set(len(self.traffic.streams))
-            with contextlib.suppress(Unavailable):
-                if self.link and self._mailbox:
-                    metrics.redis_up.set(self.link.fault is None)
-                    await self._ring.agree(self.link)
-                    await self._mailbox.following.wait()
-                    await self.changes.report_losses()
-                self.ready.set()
-                if self.sessions:
-                    metrics.sessions.set(await self.sessions.sweep())
-            await asyncio.sleep(CHORES_INTERVAL)
+    async def _keep_in_step(self) -> None:
+        if self.link and self._mailbox:
+            await self._ring.agree(self.link)
+            await self._mailbox.following.wait()
+            await self.changes.report_losses()
+        self.ready.set()
+
+    async def _measure(self) -> None:
+        metrics.running.set(len(self.traffic.calls))
+        metrics.streams.set(len(self.traffic.streams))
+        metrics.redis_up.set(self.link is not None and self.link.fault is None)
+
+    async def _sweep(self) -> None:
+        if self.sessions:
+            metrics.sessions.set(await self.sessions.sweep())
 
     def _has_method(self, method: str) -> bool:
         return method == "initialize" or self.hosted.kernel.get_request_handler(method) is not None
@@ -156,3 +159,10 @@ class Worker:
     def _has_tool(self, name: str) -> bool:
         lookup = self.hosted.kernel.get_tool_input_schema
         return lookup is not None and lookup(name) is not None
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        with contextlib.suppress(Unavailable):
+            await chore()
+        await asyncio.sleep(CHORES_INTERVAL)
