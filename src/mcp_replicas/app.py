@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Router
 from starlette.types import Message, Receive, Scope, Send
 
-from . import auth, metrics, safety, sdk, tracing
+from . import auth, metrics, safety, sdk
 from .calls.call import Call, current_call
 from .link.address import Address
 from .request_state import KeyRing, SharedCodec
@@ -59,7 +59,7 @@ class App:
         if settings.profile in ("sticky", "shared"):
             lifecycle.install_handlers(hosted)
         hosted.allow_listeners(settings.max_streams)
-        tracing.make_lazy(hosted.kernel)
+        hosted.trace_only_if_configured()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

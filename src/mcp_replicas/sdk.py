@@ -8,19 +8,22 @@ from weakref import WeakSet
 from mcp.server import MCPServer, Server
 from mcp.server._malformed import check_request_id as check_request_id
 from mcp.server._malformed import recover_request_id as recover_request_id
-from mcp.server._otel import OpenTelemetryMiddleware as OpenTelemetryMiddleware
+from mcp.server._otel import OpenTelemetryMiddleware
 from mcp.server._streamable_http_modern import _is_handler_error, _mcp_param_rejection
 from mcp.server.auth.middleware.auth_context import get_access_token
 from mcp.server.auth.provider import principal_components
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.request_state import (
     AESGCMRequestStateCodec,
     RequestStateBoundary,
     RequestStateCodec,
     RequestStateSecurity,
 )
+from mcp.server.runner import ServerRunner
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, SubscriptionBus
 from mcp.shared._otel import send_span as send_span
 from mcp.shared.subscriptions import ServerEvent
+from opentelemetry import trace
 from starlette.applications import Starlette
 from starlette.routing import Route
 from starlette.types import ASGIApp
@@ -30,6 +33,8 @@ from .errors import SetupError
 
 PATH = "/mcp"
 
+# The public `on_request` is this method, cached on the runner: a cycle that leaves each call to the collector.
+on_request = ServerRunner._on_request
 is_handler_error = _is_handler_error
 param_header_rejection = _mcp_param_rejection
 
@@ -98,6 +103,11 @@ class Hosted:
         entry = self.kernel.get_request_handler("tools/call")
         return entry is not None and is_replayable(entry.handler)
 
+    def trace_only_if_configured(self) -> None:
+        """Even with no tracer, the SDK's tracing middleware is a large part of a call's cost."""
+        middleware = self.kernel.middleware
+        middleware[:] = [_lazy(item) if type(item) is OpenTelemetryMiddleware else item for item in middleware]
+
     def principal(self) -> str | None:
         token = get_access_token()
         return repr(principal_components(token)) if token else None
@@ -154,6 +164,13 @@ class _HostedFastMCP(Hosted):
 
     def principal(self) -> str | None:
         return self._principal()
+
+
+def _lazy(tracing: OpenTelemetryMiddleware) -> Any:
+    def middleware(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> Awaitable[HandlerResult]:
+        return call_next(ctx) if trace._TRACER_PROVIDER is None else tracing(ctx, call_next)
+
+    return middleware
 
 
 def _is_safe(tool: Any) -> bool:

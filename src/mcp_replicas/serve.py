@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import logging
 import math
 import os
@@ -63,6 +64,9 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
                 logging.getLogger(__name__).error("%s", error)
                 sys.exit(Arbiter.WORKER_BOOT_ERROR)
             logs.configure(settings)  # importing the server may have added handlers
+            # The collector would walk the SDK's types, and every call in flight, many times a second.
+            gc.freeze()
+            gc.set_threshold(10_000)
             return app
 
     Replica().run()

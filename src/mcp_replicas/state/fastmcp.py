@@ -1,7 +1,7 @@
 """Stands in for FastMCP's default state store, which is each process's memory."""
 
 from fastmcp.server.dependencies import get_context
-from key_value.aio.stores.base import BaseStore, ManagedEntry  # type: ignore[attr-defined]
+from key_value.aio.stores.base import BaseStore, ManagedEntry
 
 from ..calls.call import current_call
 from .handles import Store

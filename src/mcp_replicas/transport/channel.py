@@ -55,14 +55,20 @@ class Channel:
         if session.facts.version >= "2025-11-25":  # older clients do not come back for the rest
             self.message_metadata.close_sse_stream = self._disconnect
             self.message_metadata.close_standalone_sse_stream = self._disconnect_standalone
-        worker = self._inbound.worker
-        session.connection = session.connection or LightConnection(
-            session.facts, _Standalone(worker, session), session.id
+        connection = session.connection or LightConnection(
+            session.facts, _Standalone(self._inbound.worker, session), session.id
         )
-        return session.connection
+        if self._inbound.worker.settings.profile == "sticky":
+            session.connection = connection
+        return connection
 
     def alone(self, facts: Facts) -> LightConnection:
         return LightConnection(facts, _NOWHERE[self._inbound.modern])
+
+    def close(self) -> None:
+        self.is_closed = True
+        # These refer back to the channel, and would leave the whole request to the garbage collector.
+        self.message_metadata.close_sse_stream = self.message_metadata.close_standalone_sse_stream = None
 
     @property
     def transport(self) -> TransportContext:

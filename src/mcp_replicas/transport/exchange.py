@@ -7,7 +7,6 @@ from collections.abc import Awaitable
 from time import monotonic
 from typing import Any
 
-import anyio
 from mcp.server.runner import ServerRunner
 from mcp.shared.exceptions import MCPError
 from mcp.shared.inbound import InboundModernRoute
@@ -15,7 +14,7 @@ from mcp.shared.jsonrpc_dispatcher import handler_exception_to_error_data
 from mcp_types import DEFAULT_NEGOTIATED_VERSION, INTERNAL_ERROR, INVALID_REQUEST, ErrorData, JSONRPCRequest
 from mcp_types.methods import SPEC_CLIENT_METHODS
 
-from .. import metrics
+from .. import metrics, sdk
 from ..calls import idempotency
 from ..calls.call import current_call
 from ..outcomes import OUTCOME_UNKNOWN, UNAVAILABLE, OutcomeUnknown, Unavailable
@@ -53,7 +52,7 @@ class Exchange:
         self._tool = name if isinstance(name, str) else ""
         self._reply = Reply(inbound.send, inbound.accepts)
         self._channel = Channel(inbound, request.id, params, self._reply)
-        self._scope = anyio.CancelScope()
+        self._scope = inbound.worker.new_cancel_scope()
 
     async def serve(self) -> None:
         inbound, traffic = self._inbound, self._worker.traffic
@@ -176,11 +175,11 @@ class Exchange:
         if session and worker.sessions and method in lifecycle.METHODS:
             work = lifecycle.run(worker.sessions, runner, self._channel, method, self._request.params)
         else:
-            work = runner.on_request(self._channel, method, self._request.params)
+            work = sdk.on_request(runner, self._channel, method, self._request.params)
         try:
             result = await work
         finally:
-            if session is None or worker.settings.profile == "shared":
+            if session is None or session.connection is None:
                 await connection.close()
         self._outcome = "tool_error" if result.get("isError") is True else "ok"
         return 200, wire.result_member(result)
@@ -242,10 +241,12 @@ class Exchange:
 
     def _leave(self) -> None:
         traffic = self._worker.traffic
-        self._inbound.call.is_over = self._channel.is_closed = True
+        self._inbound.call.is_over = True
+        self._channel.close()
         traffic.unwatched.discard(self)
         if self._vigil:
             self._vigil.stop()
+            self._vigil = None
         if (session := self._channel.session) and (calls := traffic.session_calls.get(session.id)):
             calls.discard(self)
             if not calls:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
 from typing import Any
 
+import anyio
 from mcp.shared.subscriptions import ServerEvent
 
 from .. import metrics
@@ -56,6 +57,7 @@ class Worker:
         self.names = map(f"{self.id}.{{}}".format, count())
         self.lifespan_state: Any = None
         self.traffic = Traffic(settings)
+        self.new_cancel_scope = type(anyio.CancelScope())  # skips finding the async backend on each call
         self.ready = asyncio.Event()
         self.link: Link | None = None
         self.claims: Claims | None = None
