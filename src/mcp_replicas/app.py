@@ -9,6 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import Any
 
+from mcp_types import SubscriptionsListenRequestParams
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Router
 from starlette.types import Message, Receive, Scope, Send
@@ -22,6 +23,7 @@ from .settings import Settings
 from .transport import door, lifecycle, wire
 from .transport.endpoint import Endpoint
 from .transport.inbound import SCOPE_KEY
+from .transport.listen import handle_listen
 from .transport.reply import spawn
 from .transport.stamp import Stamps
 from .transport.worker import Worker
@@ -58,7 +60,9 @@ class App:
             hosted.share_request_state(functools.partial(SharedCodec, self._ring))
         if settings.profile in ("sticky", "shared"):
             lifecycle.install_handlers(hosted)
-        hosted.allow_listeners(settings.max_streams)
+        if hosted.bus and hosted.has_default_listen_handler:
+            handler = functools.partial(handle_listen, hosted.bus)
+            hosted.kernel.add_request_handler("subscriptions/listen", SubscriptionsListenRequestParams, handler)
         hosted.trace_only_if_configured()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

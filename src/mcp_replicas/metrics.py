@@ -1,6 +1,8 @@
 """Prometheus metrics. `serve` gives the workers a shared folder, so a scrape sums over all of them."""
 
+import asyncio
 import os
+from collections import defaultdict
 from collections.abc import Callable
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
@@ -33,12 +35,23 @@ class CallMetrics:
         self._has_method = has_method
         self._has_tool = has_tool
         self._tools = {""}
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._unwritten: defaultdict[tuple[str, str, str], list[float]] = defaultdict(list)
         self._series: dict[tuple[str, str, str], tuple[Counter, Histogram]] = {}
 
     def record(self, method: str, tool: str, outcome: str, seconds: float) -> None:
-        calls, latency = self._series.get((method, tool, outcome)) or self._admit(method, tool, outcome)
-        calls.inc()
-        latency.observe(seconds)
+        """Written once a loop turn, which costs less."""
+        if not self._unwritten:
+            self._call_soon(self._write)
+        self._unwritten[method, tool, outcome].append(seconds)
+
+    def _write(self) -> None:
+        while self._unwritten:
+            labels, durations = self._unwritten.popitem()
+            calls, latency = self._series.get(labels) or self._admit(*labels)
+            calls.inc(len(durations))
+            for seconds in durations:
+                latency.observe(seconds)
 
     def _admit(self, method: str, tool: str, outcome: str) -> tuple[Counter, Histogram]:
         if len(self._tools) <= MAX_TOOL_LABELS and (outcome == "ok" or self._has_tool(tool)):

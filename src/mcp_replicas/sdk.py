@@ -20,7 +20,7 @@ from mcp.server.request_state import (
     RequestStateSecurity,
 )
 from mcp.server.runner import ServerRunner
-from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, SubscriptionBus
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, SubscriptionBus, _honored_subset
 from mcp.shared._otel import send_span as send_span
 from mcp.shared.subscriptions import ServerEvent
 from opentelemetry import trace
@@ -35,6 +35,7 @@ PATH = "/mcp"
 
 # The public `on_request` is this method, cached on the runner: a cycle that leaves each call to the collector.
 on_request = ServerRunner._on_request
+honored_subset = _honored_subset
 is_handler_error = _is_handler_error
 param_header_rejection = _mcp_param_rejection
 
@@ -62,6 +63,8 @@ _note_chosen_policies()
 
 class Hosted:
     """A user's low-level `Server`: its kernel, and its own ASGI app with auth and custom routes."""
+
+    has_default_listen_handler = False
 
     def __init__(self, kernel: Server[Any], app: Starlette) -> None:
         self.kernel = kernel
@@ -112,10 +115,6 @@ class Hosted:
         token = get_access_token()
         return repr(principal_components(token)) if token else None
 
-    def allow_listeners(self, most: int) -> None:
-        if self._listen and self._listen._max_subscriptions == ListenHandler(self._listen._bus)._max_subscriptions:
-            self._listen._max_subscriptions = most
-
     def divert_bus(self, publish: Callable[[ServerEvent], Awaitable[None]]) -> Callable[[ServerEvent], None]:
         """Sends what is published on the per-process bus to `publish`. Returns what reaches the bus's listeners."""
         bus: Any = self.bus
@@ -136,6 +135,8 @@ class Hosted:
 
 
 class _HostedMCPServer(Hosted):
+    has_default_listen_handler = True
+
     def __init__(self, server: MCPServer[Any]) -> None:
         super().__init__(server._lowlevel_server, server.streamable_http_app(streamable_http_path=PATH))
         self._find_tool = server._tool_manager.get_tool
@@ -145,6 +146,8 @@ class _HostedMCPServer(Hosted):
 
 
 class _HostedFastMCP(Hosted):
+    has_default_listen_handler = True
+
     def __init__(self, server: Any) -> None:
         from fastmcp.server.sessions import current_principal
 

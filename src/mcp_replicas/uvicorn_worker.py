@@ -62,6 +62,7 @@ class Worker(UvicornWorker):  # type: ignore[misc]
         "access_log": False,  # nginx has it
         "proxy_headers": False,  # the stamp names the client
         "server_header": False,
+        "date_header": False,  # nginx adds its own
         "timeout_notify": 0,
         "timeout_graceful_shutdown": 2,  # starts after the app has drained
     }

@@ -23,6 +23,7 @@ LIST_CHANGES: dict[ServerEvent, str] = {
     PromptsListChanged(): "notifications/prompts/list_changed",
     ResourcesListChanged(): "notifications/resources/list_changed",
 }
+MAX_BACKLOG = 1000  # changes that wait for one slow reader
 _LOST = b"lost"
 
 Position = tuple[int, int]

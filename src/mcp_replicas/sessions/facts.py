@@ -2,16 +2,16 @@
 
 import functools
 from contextlib import AsyncExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import anyio
 from mcp.server.connection import Connection
 from mcp.server.runner import aclose_shielded
 from mcp.shared.dispatcher import Outbound
 from mcp_types import ClientCapabilities, InitializeRequestParams
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-_CACHED_BYTES = 4096
+CACHED_BYTES = 4096
 
 
 class Facts(NamedTuple):
@@ -20,20 +20,9 @@ class Facts(NamedTuple):
     capabilities: ClientCapabilities | None = None
 
 
-def of_envelope(version: str, client_info: Any, capabilities: Any) -> Facts:
-    text = to_json((version, client_info, capabilities))
-    return _of_envelope(text) if len(text) < _CACHED_BYTES else _of_envelope.__wrapped__(text)
-
-
 def of_handshake(text: bytes) -> Facts:
     """From `[negotiated version, initialize params]`. Raises `ValidationError`."""
-    return _of_handshake(text) if len(text) < _CACHED_BYTES else _of_handshake.__wrapped__(text)
-
-
-@functools.lru_cache(maxsize=256)
-def _of_envelope(text: bytes) -> Facts:
-    parsed = Connection.from_envelope(*from_json(text))
-    return Facts(parsed.protocol_version, parsed.client_params, parsed.client_capabilities)
+    return _of_handshake(text) if len(text) < CACHED_BYTES else _of_handshake.__wrapped__(text)
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,8 +38,11 @@ class LightConnection(Connection):
     def __init__(self, facts: Facts, outbound: Outbound, session_id: str | None = None) -> None:
         self.outbound = outbound
         self.session_id = session_id
-        self.protocol_version, self.client_params, self.client_capabilities = facts
         self.state = {}
+        self.learn(facts)
+
+    def learn(self, facts: Facts) -> None:
+        self.protocol_version, self.client_params, self.client_capabilities = facts
 
     @property
     def has_standalone_channel(self) -> bool:
@@ -60,7 +52,7 @@ class LightConnection(Connection):
     def initialize_accepted(self) -> bool:
         return True
 
-    @functools.cached_property
+    @property
     def initialized(self) -> anyio.Event:  # type: ignore[override]
         event = anyio.Event()
         event.set()

@@ -3,12 +3,11 @@
 from mcp.server.runner import ServerRunner, modern_on_notify
 from mcp.shared.inbound import unsupported_protocol_version_rejection
 from mcp.shared.jsonrpc_dispatcher import cancelled_request_id_from_params
-from mcp_types import DEFAULT_NEGOTIATED_VERSION, JSONRPCError, JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
+from mcp_types import JSONRPCError, JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
 from starlette.types import Receive, Scope, Send
 
 from ..calls.call import current_call
 from ..outcomes import Unavailable
-from ..sessions.facts import Facts
 from . import get_stream, wire
 from .channel import Channel
 from .exchange import Exchange
@@ -92,7 +91,7 @@ async def _legacy_notification(inbound: Inbound, message: JSONRPCNotification) -
             if request_id is not None and len(str(request_id)) <= MAX_CANCELLED_ID_LENGTH:
                 await worker.signals.broadcast("cancel", session.id, request_id)
     else:
-        connection = channel.alone(Facts(inbound.header(b"mcp-protocol-version") or DEFAULT_NEGOTIATED_VERSION))
+        connection = channel.alone(inbound.sessionless_facts)
     await wire.respond(inbound.send, 202)
     try:
         runner = ServerRunner(worker.hosted.kernel, connection, worker.lifespan_state)

@@ -11,19 +11,18 @@ from mcp.server.runner import ServerRunner
 from mcp.shared.exceptions import MCPError
 from mcp.shared.inbound import InboundModernRoute
 from mcp.shared.jsonrpc_dispatcher import handler_exception_to_error_data
-from mcp_types import DEFAULT_NEGOTIATED_VERSION, INTERNAL_ERROR, INVALID_REQUEST, ErrorData, JSONRPCRequest
+from mcp_types import INTERNAL_ERROR, INVALID_REQUEST, ErrorData, JSONRPCRequest
 from mcp_types.methods import SPEC_CLIENT_METHODS
 
 from .. import metrics, sdk
 from ..calls import idempotency
 from ..calls.call import current_call
 from ..outcomes import OUTCOME_UNKNOWN, UNAVAILABLE, OutcomeUnknown, Unavailable
-from ..sessions import facts
-from ..sessions.facts import Facts, LightConnection
+from ..sessions.facts import LightConnection
 from . import lifecycle, modern, wire
 from .channel import Channel, current_channel
 from .inbound import Inbound
-from .reply import Reply, Vigil, spawn
+from .reply import Pulse, Reply, Vigil, spawn
 from .traffic import try_later
 from .wire import Refusal
 
@@ -36,7 +35,7 @@ Answer = tuple[int, bytes]  # the HTTP status, and the response's result or erro
 
 class Exchange:
     _route: InboundModernRoute | None = None
-    _vigil: Vigil | None = None
+    _vigil: Pulse | None = None
     _tending: "asyncio.Task[None] | None" = None
     _answering: "asyncio.Task[None] | None" = None
     _attempt = ""  # set if this call is claimed
@@ -66,7 +65,7 @@ class Exchange:
     async def _serve(self) -> None:
         worker, started = self._worker, monotonic()
         if self._inbound.modern:
-            self._route = modern.classify(self._inbound, self._request)
+            self._route, self._facts = modern.classify(self._inbound, self._request)
         worker.traffic.watch_if_slow(self)
         call_token, channel_token = current_call.set(self._inbound.call), current_channel.set(self._channel)
         try:
@@ -95,13 +94,9 @@ class Exchange:
         if self._route:
             if self._tool and modern.may_declare_headers(inbound, self._tool):
                 await modern.check_param_headers(inbound, request, self._route)
-            route = self._route
-            known = facts.of_envelope(route.protocol_version, route.client_info, route.client_capabilities)
-            connection = self._channel.alone(known)
+            connection = self._channel.alone(self._facts)
         elif worker.sessions is None:
-            connection = self._channel.alone(
-                Facts(inbound.header(b"mcp-protocol-version") or DEFAULT_NEGOTIATED_VERSION)
-            )
+            connection = self._channel.alone(inbound.sessionless_facts)
         else:
             connection = await self._join_session()
 

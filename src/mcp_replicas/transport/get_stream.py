@@ -11,13 +11,12 @@ from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 
 from ..calls.claims import ORPHAN_GRACE
 from ..outcomes import OutcomeUnknown, Unavailable
-from ..sessions.changes import LIST_CHANGES, Position, as_notification, format_position, parse_position
+from ..sessions.changes import LIST_CHANGES, MAX_BACKLOG, Position, as_notification, format_position, parse_position
 from ..sessions.session import ENTRY_OVERHEAD, STANDALONE, Page, Session
 from . import call_stream, wire
 from .inbound import Inbound
 from .reply import Reply, Vigil, frame, priming_frame, spawn
 
-MAX_PENDING_CHANGES = 1000
 OWNER_POLL = 0.5
 
 _STANDALONE_EVENT_ID = re.compile(STANDALONE + r"\.(\d{1,15})\.(\d{1,15}-\d{1,15})", re.ASCII)
@@ -195,7 +194,7 @@ class _Standalone(_Reader):
             return
         self._pending = self._pending or deque()
         self._pending.append((position, change))
-        if len(self._pending) > MAX_PENDING_CHANGES:
+        if len(self._pending) > MAX_BACKLOG:
             self.missed()
         self._stir()
 

@@ -3,11 +3,13 @@
 import hashlib
 import re
 
+from mcp_types import DEFAULT_NEGOTIATED_VERSION
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from ..calls.call import Call
+from ..sessions.facts import Facts
 from ..sessions.session import Session
 from . import wire
 from .wire import Refusal
@@ -15,7 +17,8 @@ from .worker import Worker
 
 SCOPE_KEY = "mcp_replicas"
 
-_LEGACY = {None, *(version.encode() for version in HANDSHAKE_PROTOCOL_VERSIONS)}
+_LEGACY: dict[bytes | None, Facts] = {version.encode(): Facts(version) for version in HANDSHAKE_PROTOCOL_VERSIONS}
+_LEGACY[None] = Facts(DEFAULT_NEGOTIATED_VERSION)
 _SESSION_ID = re.compile(r"[0-9a-f]{32}")
 
 
@@ -61,6 +64,11 @@ class Inbound:
     def is_tied_here(self) -> bool:
         """Whether it belongs to a session that lives in this process."""
         return self.worker.settings.profile == "sticky" and not self.modern and b"mcp-session-id" in self.headers
+
+    @property
+    def sessionless_facts(self) -> Facts:
+        """All that is known of a legacy client without a session."""
+        return _LEGACY[self.version]
 
     def header(self, name: bytes) -> str | None:
         value = self.headers.get(name)

@@ -18,8 +18,8 @@ from mcp_types import (
 )
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
+from .. import sdk
 from ..outcomes import Unavailable
-from ..sdk import Hosted
 from ..sessions import facts
 from ..sessions.session import MAX_SUBSCRIPTIONS, Session, Sessions
 from . import wire
@@ -38,7 +38,7 @@ _RECORDED: dict[str, type[RequestParams]] = {
 METHODS = frozenset({"initialize", *_RECORDED})
 
 
-def install_handlers(hosted: Hosted) -> None:
+def install_handlers(hosted: sdk.Hosted) -> None:
     """So that the kernel validates and advertises these. What they ask for is done by `run`."""
 
     async def accept(*_: Any) -> EmptyResult:
@@ -77,16 +77,19 @@ async def run(
     assert channel.session is not None
     id = channel.session.id
     if method != "initialize":
-        result = await runner.on_request(channel, method, params)
+        result = await sdk.on_request(runner, channel, method, params)
         await _record(sessions, id, method, params or {})
         return result
     runner.init_options = runner.server.create_initialization_options(NotificationOptions(True, True, True))
     try:
-        return await runner.on_request(channel, method, params)
+        result = await sdk.on_request(runner, channel, method, params)
     except Exception:
         with contextlib.suppress(Unavailable):  # it will expire
             await sessions.delete(id)
         raise
+    if kept := channel.session.connection:  # the kernel parsed a copy of its own, which is most of an idle session
+        kept.learn(channel.session.facts)
+    return result
 
 
 async def _record(sessions: Sessions, id: str, method: str, params: Mapping[str, Any]) -> None:

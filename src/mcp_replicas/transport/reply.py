@@ -70,16 +70,15 @@ class Reply:
             await respond(self._send, status, body, self.headers)
 
 
-class Vigil:
-    """Watches over a response that lasts: `beat` is called every `interval`, and `gone` if the client leaves."""
+class Pulse:
+    """Calls `beat` every `interval`."""
 
-    __slots__ = ("_beat", "_interval", "_timer", "_watching")
+    __slots__ = ("_beat", "_interval", "_timer")
 
-    def __init__(self, receive: Receive, interval: float, beat: Callable[[], None], gone: Callable[[], None]) -> None:
+    def __init__(self, interval: float, beat: Callable[[], None]) -> None:
         self._beat = beat
         self._interval = interval
         self._timer = asyncio.get_running_loop().call_later(interval, self._tick)
-        self._watching = asyncio.create_task(_wait_for_disconnect(receive, gone))
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)
@@ -87,6 +86,19 @@ class Vigil:
 
     def stop(self) -> None:
         self._timer.cancel()
+
+
+class Vigil(Pulse):
+    """Also calls `gone` as soon as the client leaves."""
+
+    __slots__ = ("_watching",)
+
+    def __init__(self, receive: Receive, interval: float, beat: Callable[[], None], gone: Callable[[], None]) -> None:
+        super().__init__(interval, beat)
+        self._watching = asyncio.create_task(_wait_for_disconnect(receive, gone))
+
+    def stop(self) -> None:
+        super().stop()
         self._watching.cancel()
 
 
