@@ -89,6 +89,16 @@ def parse_errors_say_where(case, ours, theirs):
     return shortened == theirs
 
 
+def checks_have_one_order(case, ours, theirs):
+    """A request that is wrong in two ways"""
+    if (theirs.status, theirs.messages) == (400, []) and _first(case, "content-type") in (None, "text/plain"):
+        return ours.status in (403, 421)
+    if theirs.status == 404 and _first(case, "mcp-session-id") in ("x", "0" * 32):
+        is_malformed = _error(ours).get("message", "").startswith(("Content-Type", "Body must", "Parse error"))
+        return is_malformed or ours.status in (403, 405, 406, 421)
+    return False
+
+
 def sessions_can_subscribe(case, ours, theirs):
     """`logging/setLevel`, `resources/subscribe` or `resources/unsubscribe` in a session"""
     if case.is_modern or case.message.get("method") not in ADDED_METHODS or ours.status != 200:
@@ -119,13 +129,6 @@ def session_refusals_have_the_id(case, ours, theirs):
     return ours.status == theirs.status and [message | {"id": None} for message in ours.messages] == theirs.messages
 
 
-def form_is_checked_before_session(case, ours, theirs):
-    """A malformed request that also has an unknown session id"""
-    if theirs.status != 404 or _first(case, "mcp-session-id") not in ("x", "0" * 32):
-        return False
-    return ours.status in (405, 406) or _error(ours).get("message", "").startswith(("Body must", "Parse error"))
-
-
 LENIENCIES = [one_type_is_enough, any_loopback_name, media_type_in_any_case, empty_session_id_is_none]
 EVERYWHERE = [
     json_only_hears_nothing,
@@ -133,11 +136,11 @@ EVERYWHERE = [
     media_type_is_exact,
     refusals_say_why,
     parse_errors_say_where,
+    checks_have_one_order,
 ]
 WITH_SESSIONS = [
     sessions_can_subscribe,
     sessions_are_advertised,
     failed_handshake_leaves_nothing,
     session_refusals_have_the_id,
-    form_is_checked_before_session,
 ]

@@ -1,6 +1,7 @@
 """Seeded HTTP requests: each starts out good, and most are then spoilt in one or two ways."""
 
 import copy
+import itertools
 import json
 import random
 from dataclasses import dataclass
@@ -86,24 +87,27 @@ class Case:
         return Case(self.verb, others if value is None else [*others, (header, value)], self.message, self.body)
 
 
-def generate(seed, how_many):
+def generate(seed):
+    """Without end. First comes each header value on a call that emits, which chance alone would seldom pair."""
     dice = random.Random(seed)
-    for _ in range(how_many):
-        case = _good(dice)
+    for version, (header, values) in itertools.product([MODERN, LEGACY], HEADERS.items()):
+        emitting = _good(dice, version, ("tools/call", {"name": "chatty", "_meta": {"progressToken": 1}}))
+        yield from (emitting.with_header(header, value) for value in values)
+    while True:
+        case = _good(dice, dice.choice([MODERN, LEGACY]), dice.choice(REQUESTS) if dice.random() < 0.88 else None)
         for spoil in sorted(dice.choices(_SPOILERS, k=dice.choice([0, 1, 1, 1, 2])), key=_SPOILERS.index):
             case = spoil(dice, case) or case
         yield case
 
 
-def _good(dice):
-    version = dice.choice([MODERN, LEGACY])
+def _good(dice, version, request):
     headers = {"accept": BOTH, "content-type": "application/json", "mcp-protocol-version": version}
-    if dice.random() < 0.12:
+    if request is None:
         message = copy.deepcopy(dice.choice(OTHER_MESSAGES))
     else:
-        method, params = copy.deepcopy(dice.choice(REQUESTS))
+        method, params = copy.deepcopy(request)
         message = {"id": dice.choice([0, 1, -5, 2**53, "a", "", "7"]), "method": method, "params": params}
-        meta = {"progressToken": dice.choice([1, "p"])} if dice.random() < 0.5 else {}
+        meta = {"progressToken": dice.choice([1, "p"])} if dice.random() < 0.5 else params.get("_meta", {})
         if version == MODERN:
             meta |= copy.deepcopy({META + "clientCapabilities": CAPABILITIES, META + "clientInfo": CLIENT_INFO})
             meta[META + "protocolVersion"] = MODERN

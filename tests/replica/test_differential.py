@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,7 +116,7 @@ def test_answers_are_the_sdks_but_for_the_deliberate_differences(ports, profile)
     allowances = EVERYWHERE + WITH_SESSIONS * (profile != "stateless")
     used, unexplained = set(), []
     with contextlib.closing(Side(ports[profile][0])) as us, contextlib.closing(Side(ports[profile][1])) as sdk:
-        for case in generate(profile, REQUESTS_A_PROFILE):
+        for case in itertools.islice(generate(profile), REQUESTS_A_PROFILE):
             try:
                 used |= explain(case, us.ask(case), sdk, allowances)
             except LookupError as difference:

@@ -79,7 +79,7 @@ def test_a_legacy_caller_can_retry_from_a_new_session(pair, name):
             assert run(client, step("add", name), tool="ordinary", headers=key) == [1]
 
 
-@pytest.mark.parametrize("key", ["", "1", "order-17", unique() + "0", "x" * 256])
+@pytest.mark.parametrize("key", ["", "1", "order-17", "a" * 33, "x" * 256])
 def test_without_auth_a_key_must_be_a_uuid(caller, name, key):
     refused = caller.call("replayable", steps(step("add", name)), headers=idempotency_key(key))
     assert failure(refused) == INVALID_REQUEST

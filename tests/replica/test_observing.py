@@ -11,12 +11,15 @@ from tests.replica.rig import behind_nginx, get, run, session, stamp, step, step
 from tests.support.caller import Caller
 from tests.support.processes import eventually
 
-METRICS_PORT = free_port()
+
+@pytest.fixture(scope="module")
+def metrics_port():
+    return free_port()
 
 
 @pytest.fixture(scope="module")
-def replica(folder, redis):
-    settings = {"workers": 2, "profile": "shared", "name": "observed", "replica": "seven", "metrics_port": METRICS_PORT}
+def replica(folder, redis, metrics_port):
+    settings = {"workers": 2, "profile": "shared", "name": "observed", "replica": "seven", "metrics_port": metrics_port}
     with behind_nginx(folder, redis.url, **settings) as replica:
         eventually(lambda: replica.log.read_text().count("Application startup complete") == 2, 60)
         yield replica
@@ -29,24 +32,29 @@ def caller(replica):
         yield caller
 
 
-def samples():
-    families = text_string_to_metric_families(get(f"http://127.0.0.1:{METRICS_PORT}/metrics").text)
-    return [sample for family in families for sample in family.samples]
+@pytest.fixture
+def scrape(replica, metrics_port):
+    return lambda: get(f"http://127.0.0.1:{metrics_port}/metrics").text
 
 
-def total(name, **labels):
-    found = (sample for sample in samples() if sample.name == f"mcp_replicas_{name}")
-    return sum(sample.value for sample in found if labels.items() <= sample.labels.items())
+@pytest.fixture
+def total(scrape):
+    def total(name, **labels):
+        samples = (sample for family in text_string_to_metric_families(scrape()) for sample in family.samples)
+        found = (sample for sample in samples if sample.name == f"mcp_replicas_{name}")
+        return sum(sample.value for sample in found if labels.items() <= sample.labels.items())
+
+    return total
 
 
-def test_calls_are_summed_over_both_workers(caller):
+def test_calls_are_summed_over_both_workers(total, caller):
     pids = []
     eventually(lambda: pids.extend(run(caller, step("pid"), tool="idempotent")) or len(set(pids)) == 2)
     eventually(lambda: total("calls_total", method="tools/call", tool="idempotent", outcome="ok") == len(pids))
     assert total("call_seconds_count", tool="idempotent") == len(pids)
 
 
-def test_errors_refusals_and_replays_are_counted(caller, name):
+def test_errors_refusals_and_replays_are_counted(total, caller, name):
     for tool in ("ordinary", "replayable"):
         for headers in stamp():
             run(caller, step("add", name), tool=tool, headers=headers)
@@ -59,7 +67,7 @@ def test_errors_refusals_and_replays_are_counted(caller, name):
     assert total("refusals_total", status="405") == 1
 
 
-def test_gauges_follow_sessions_streams_and_running_calls(replica, trail, background):
+def test_gauges_follow_sessions_streams_and_running_calls(total, replica, trail, background):
     def gauges():
         return [total(name) for name in ("sessions", "streams", "running_calls", "redis_up")]
 
@@ -73,21 +81,21 @@ def test_gauges_follow_sessions_streams_and_running_calls(replica, trail, backgr
     eventually(lambda: gauges() == [0, 0, 0, 1])
 
 
-def test_callers_cannot_invent_labels(caller):
+def test_callers_cannot_invent_labels(scrape, total, caller):
     for _ in range(20):
         caller.call(f"invented-{unique()}")
         caller.request(f"invented/{unique()}")
     eventually(lambda: (total("calls_total", tool="other"), total("calls_total", method="other")) == (20, 20))
-    assert "invented" not in str(samples())
+    assert "invented" not in scrape()
 
 
-def test_metrics_are_only_on_the_metrics_port(replica, pair):
+def test_metrics_are_only_on_the_metrics_port(replica, metrics_port, pair):
     for base in (replica.base, pair[0].base):
-        assert get(f"{base}/metrics", headers={"host": f"127.0.0.1:{METRICS_PORT}"}).status_code == 404
+        assert get(f"{base}/metrics", headers={"host": f"127.0.0.1:{metrics_port}"}).status_code == 404
 
 
-def test_the_metrics_port_is_no_way_around_nginx(caller):
-    assert caller.request("tools/list", url=f"http://127.0.0.1:{METRICS_PORT}/mcp").status_code == 404
+def test_the_metrics_port_is_no_way_around_nginx(metrics_port, caller):
+    assert caller.request("tools/list", url=f"http://127.0.0.1:{metrics_port}/mcp").status_code == 404
 
 
 def lines(replica):

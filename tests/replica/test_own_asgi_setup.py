@@ -22,10 +22,15 @@ def test_a_mounted_app_shares_state_and_sessions_with_the_replicas(folder, redis
     assert "Application shutdown complete" in parent.log.read_text()
 
 
+class DoomedUvicorn(Uvicorn):
+    def is_ready(self):
+        return True  # it may exit before it is seen to listen
+
+
 def test_two_uvicorn_workers_without_redis_are_refused(folder):
-    with Uvicorn(folder, "mounted:app", "--workers", 2) as server:
-        refusal = "Several workers would each keep their own state: set MCP_REPLICAS_REDIS_URL"
-        eventually(lambda: refusal in server.log.read_text(), 60)
+    with DoomedUvicorn(folder, "mounted:app", "--workers", 2) as server:
+        server.popen.wait(60)
+    assert "Several workers would each keep their own state: set MCP_REPLICAS_REDIS_URL" in server.log.read_text()
 
 
 def test_two_uvicorn_workers_on_redis_count_as_one(folder, redis, name):

@@ -1,4 +1,4 @@
-"""Each private thing that we touch in the SDK and FastMCP. After an upgrade, a failure here names what moved.
+"""Each private thing that we touch in the SDK, FastMCP and OpenTelemetry. A failure here names what moved.
 
 This file reads `sdk.py` without importing it, so that it still runs when that import fails.
 """
@@ -23,8 +23,8 @@ IMPORTS = {
     "mcp.server._otel.OpenTelemetryMiddleware": [],
     "mcp.server._streamable_http_modern._is_handler_error": ["msg", "req", "route"],
     "mcp.server._streamable_http_modern._mcp_param_rejection": ["app", "request", "req", "verdict", "lifespan_state"],
+    "mcp.server.subscriptions._honored_subset": ["requested"],
     "mcp.shared._otel.send_span": ["method", "params"],
-    "key_value.aio._utils.managed_entry.ManagedEntry": ["value"],
 }
 
 ATTRIBUTES = {
@@ -32,8 +32,9 @@ ATTRIBUTES = {
     "MCPServer._tool_manager.get_tool": lambda get: get("tool").fn is tool,
     "endpoint.session_manager._lifespan_state": lambda found: found is None,
     "ListenHandler._bus._listeners": lambda found: list(found.values()) == [print],
-    "ListenHandler._max_subscriptions": lambda found: type(found) is int,
     "RequestStateBoundary._security.codec._ring": lambda found: len(found) == 1,
+    "ServerRunner._on_request": lambda found: parameters_of(found) == ["self", "dctx", "method", "params"],
+    "trace._TRACER_PROVIDER": lambda found: found is None,
     "FastMCP._state_storage": lambda found: found is None,
     "FastMCP._mcp_server.get_request_handler": lambda get: get("tools/call"),
     "FastMCP._local_provider._components": lambda found: found["tool:tool@"].fn is tool,
@@ -44,8 +45,16 @@ def tool() -> None:
     pass
 
 
+def parameters_of(function):
+    return list(inspect.signature(function).parameters)
+
+
 @cache
 def specimen(name):
+    if name == "trace":
+        return import_module("opentelemetry.trace")
+    if name == "ServerRunner":
+        return import_module("mcp.server.runner").ServerRunner
     if name == "FastMCP":
         server = import_module("fastmcp").FastMCP()
         server.tool(tool)
@@ -70,7 +79,7 @@ def test_a_private_import_is_where_it_was(path, parameters):
         found = getattr(import_module(module), name)
     except (ImportError, AttributeError):
         pytest.fail(f"{path} has moved")
-    assert list(inspect.signature(found).parameters)[: len(parameters)] == parameters, f"{path} has other parameters"
+    assert parameters_of(found)[: len(parameters)] == parameters, f"{path} has other parameters"
 
 
 @pytest.mark.parametrize("path", ATTRIBUTES)
