@@ -18,6 +18,8 @@ class _JoiningTransport:
     two writes would fail a call that another replica could have answered. It also saves a system call.
     """
 
+    __slots__ = ("_call_soon", "_head", "_transport", "is_closing")
+
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
         self._head = b""

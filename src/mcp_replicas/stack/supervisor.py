@@ -4,7 +4,6 @@ import hashlib
 import os
 import shlex
 import sys
-import tempfile
 import time
 import xmlrpc.client
 from collections.abc import Mapping, Sequence
@@ -14,9 +13,9 @@ from typing import Any
 import psutil
 from supervisor.xmlrpc import SupervisorTransport
 
-from ..errors import SetupError
 from ..settings import PREFIX
 from .deployment import write_private
+from .ports import private_folder
 from .runtime import run
 
 _POLL = 0.02
@@ -52,11 +51,7 @@ class Supervisor:
     def __init__(self, state: Path) -> None:
         self._state = state
         # A socket's path is limited to about 100 bytes, which a project's folder may exceed.
-        private = Path(tempfile.gettempdir(), f"mcp-replicas-{os.getuid()}")
-        private.mkdir(mode=0o700, exist_ok=True)
-        if private.lstat().st_uid != os.getuid():
-            raise SetupError(f"{private} belongs to another user")
-        self._socket = private / f"{hashlib.sha256(bytes(state)).hexdigest()[:16]}.sock"
+        self._socket = private_folder() / f"{hashlib.sha256(bytes(state)).hexdigest()[:16]}.sock"
 
     @property
     def _rpc(self) -> Any:

@@ -37,7 +37,9 @@ class Listen(Exchange):
             changes.listeners.remove(self)
 
     def watch(self) -> None:
-        """With no task that waits for the disconnect: there may be thousands of these, and nothing to stop."""
+        """There may be thousands, so each sheds its request, and looks for a disconnect only at a heartbeat."""
+        if self._reply.has_begun:
+            self._inbound.body, self._inbound.headers = b"", {}
         self._vigil = Pulse(self._worker.settings.heartbeat, self._beat)
 
     def _beat(self) -> None:

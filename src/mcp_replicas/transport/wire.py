@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 from mcp.shared.exceptions import MCPError
 from mcp.shared.inbound import ERROR_CODE_HTTP_STATUS, InboundLadderRejection
 from mcp_types import (
@@ -17,7 +18,7 @@ from mcp_types import (
     jsonrpc_message_adapter,
 )
 from pydantic import ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json, to_json, to_jsonable_python
 from starlette.types import Receive, Send
 
 from .. import metrics, sdk
@@ -26,6 +27,7 @@ MAX_BODY_BYTES = 4 * 2**20
 
 Headers = Sequence[tuple[bytes, bytes]]
 
+encode = msgspec.json.Encoder(enc_hook=to_jsonable_python).encode  # several times pydantic's speed on long text
 _validate_request = JSONRPCRequest.__pydantic_validator__.validate_python
 
 
@@ -114,10 +116,6 @@ def _other_than_request(decoded: Any, body: bytes, modern: bool) -> JSONRPCMessa
     raise Refusal(400, f"Body must be a single JSON-RPC {expected}", request_id=sdk.recover_request_id(body))
 
 
-def encode(value: Any) -> bytes:
-    return to_json(value, inf_nan_mode="null")
-
-
 def result_member(result: Any) -> bytes:
     """A response without its id, so that it can be stored and then answer another request."""
     return b'"result":' + encode(result)
@@ -128,7 +126,7 @@ def error_member(error: ErrorData) -> bytes:
 
 
 def response(request_id: RequestId | None, member: bytes) -> bytes:
-    return b'{"jsonrpc":"2.0","id":%b,%b}' % (to_json(request_id), member)
+    return b'{"jsonrpc":"2.0","id":%b,%b}' % (encode(request_id), member)
 
 
 def outgoing(method: str, params: Any, **more: RequestId) -> bytes:
