@@ -63,6 +63,7 @@ def test_rounds_of_abandoned_sessions_and_aborted_calls_leave_nothing_behind(sta
             modern.hold(gate).cut()
             legacy.start("ask", {"method": "elicitation/create"}).cut()  # waits for an answer that never comes
         gate.wait_for("cancelled", 100)
+        eventually(lambda: metric(stack, "running_calls") > 0)  # gauges lag, and may still show the last round's 0
         eventually(lambda: metric(stack, "sessions") == metric(stack, "running_calls") == 0)
         return modern.value("live_objects"), int(stack.redis("EVAL", LASTING_KEYS, 0, RECORD_SECONDS))
 
