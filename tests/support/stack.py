@@ -6,6 +6,9 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from mcp_replicas.stack.docker import engine_answers
 from mcp_replicas.stack.ports import free_port
 from mcp_replicas.stack.stack import Stack
 
@@ -52,6 +55,7 @@ class RunningStack:
 @contextlib.contextmanager
 def running_stack(folder, app=None, profile="stateless", replicas=3, runtime="native", ha=False, **settings):
     """Keyword arguments beyond these are settings: `grace=2` is MCP_REPLICAS_GRACE."""
+    require(runtime)
     stack = RunningStack(folder, {f"MCP_REPLICAS_{name.upper()}": str(value) for name, value in settings.items()})
     try:
         options = ["--profile", profile, "--replicas", replicas, *(["--ha"] if ha else []), *([app] if app else [])]
@@ -59,3 +63,8 @@ def running_stack(folder, app=None, profile="stateless", replicas=3, runtime="na
         yield stack
     finally:
         stack.cli("down", "--wipe")
+
+
+def require(runtime):
+    if runtime == "docker" and not engine_answers():
+        pytest.skip("no Docker engine answers")

@@ -1,0 +1,118 @@
+"""up, loadtest, switching, scale, rollout and down, on each runtime."""
+
+import psutil
+import pytest
+
+from tests.support.caller import Caller
+from tests.support.processes import eventually
+
+pytestmark = pytest.mark.timeout(400)
+
+VERSIONED = """
+import os
+from mcp.server import MCPServer
+from sibling import VERSION
+
+mcp = MCPServer("versioned")
+
+@mcp.tool()
+def about() -> list[str]:
+    return [VERSION, os.environ["GREETING"]]
+"""
+AWKWARD = 'it\'s "a" $HOME `id` 100% \\ # é'
+
+
+def count(stack):
+    with Caller(stack.url) as caller:
+        return caller.value("counter")["count"]
+
+
+def answering_replicas(stack):
+    with Caller(stack.url) as caller:
+        return {caller.request("tools/list").headers["x-replica"] for _ in range(20)}
+
+
+def named(status, role):
+    return {process["name"]: process for process in status["processes"] if process["role"] == role}
+
+
+def test_profiles_switch_in_place_keep_the_data_and_only_naive_fails_the_load_test(stack, runtime):
+    for number, profile in enumerate(("stateless", "sticky", "shared"), 1):
+        stack.up("--profile", profile, runtime=runtime)
+        assert count(stack) == number
+        status = stack.status()
+        assert (status["url"], status["profile"], status["runtime"]) == (stack.url, profile, runtime)
+        assert [process["role"] for process in status["processes"]] == ["nginx", *["replica"] * 3, "redis"]
+        assert all(process["healthy"] for process in status["processes"])
+        assert answering_replicas(stack) == set(named(status, "replica"))
+        assert "PASS" in stack.cli("loadtest", "--duration", "1s", "--users", 12).stdout
+        assert (
+            "Findings: 0, notes: 0, skipped: 0" in stack.cli("check", stack.url, "--tool", "confirmed_counter").stdout
+        )
+    stack.up("--profile", "naive", runtime=runtime)
+    naive = stack.cli("loadtest", "--duration", "1s", "--users", 12, check=False)
+    assert naive.returncode == 1 and "twice" in naive.stdout
+    pids = [process["pid"] for process in stack.status()["processes"]]
+    stack.cli("down")
+    assert not any(psutil.pid_exists(pid) for pid in pids)
+    stack.cli("up", "--port", stack.port, "--replicas", 1)  # the runtime is remembered
+    assert (count(stack), stack.status()["runtime"]) == (4, runtime)
+    stack.cli("down", "--wipe")
+    stack.up("--replicas", 1, runtime=runtime)
+    assert count(stack) == 1
+
+
+def test_scale_and_rollout_leave_nginx_alone_and_broken_code_never_replaces_working_code(stack, runtime):
+    (stack.folder / "server.py").write_text(VERSIONED)
+    (stack.folder / "sibling.py").write_text("VERSION = 'one'")
+    quoted = AWKWARD.replace("\\", "\\\\").replace("'", "\\'")
+    (stack.folder / ".env").write_bytes(f"\ufeff\r\nGREETING='{quoted}'\r\n\r\nmcp_replicas_workers=1\r\n".encode())
+    stack.up("server.py", "--replicas", 1, runtime=runtime, env={"MCP_REPLICAS_TOKENS": "a-secret-token"})
+    caller = Caller(stack.url, headers={"authorization": "Bearer a-secret-token"})
+    assert caller.value("about") == ["one", AWKWARD]
+    before = stack.status()
+    assert named(before, "replica").popitem()[1]["load"]["calls"] == 1
+
+    stack.up("server.py", "--replicas", 1, runtime=runtime, env={"MCP_REPLICAS_TOKENS": "a-secret-token"})
+    assert stack.status() == before
+
+    stack.cli("scale", 2)
+    assert len({caller.request("tools/list").headers["x-replica"] for _ in range(8)}) == 2
+
+    (stack.folder / "sibling.py").write_text("VERSION = 'second'")
+    stack.cli("rollout")
+    assert [caller.value("about")[0] for _ in range(4)] == ["second"] * 4
+    assert Caller(stack.url).request("tools/list").status_code == 401  # this shell never had the token
+
+    (stack.folder / "sibling.py").write_text("raise RuntimeError('broken on purpose')")
+    for command in (["rollout"], ["up", "server.py", "--port", stack.port, "--profile", "shared"]):
+        refused = stack.cli(*command, check=False)
+        assert refused.returncode == 1 and "broken on purpose" in refused.stderr
+        assert [caller.value("about")[0] for _ in range(4)] == ["second"] * 4
+    after = stack.status()
+    assert len(named(after, "replica")) == 2 and named(after, "nginx") == named(before, "nginx")
+
+    inner = stack.inner
+    password = stack.redis("CONFIG", "GET", "requirepass").split()[1]
+    family = [psutil.Process(process.pid) for process in inner.runtime.processes()]
+    command_lines = [process.cmdline() for parent in family for process in (parent, *parent.children())]
+    shown = stack.cli("logs").stdout + stack.cli("status").stdout + str(after) + str(command_lines)
+    assert "request_id" in shown and "a-secret-token" not in shown and password not in shown
+
+
+def test_a_replica_that_cannot_start_is_named_with_its_cause_and_nothing_is_left_up(stack, runtime):
+    (stack.folder / "server.py").write_text("import nonesuch")
+    refused = stack.up("server.py:mcp", runtime=runtime, check=False)
+    assert refused.returncode == 1 and "No module named 'nonesuch'" in refused.stderr
+    assert "No stack is up" in stack.cli("status", check=False).stderr
+
+
+def test_a_replica_whose_master_is_killed_comes_back(stack):
+    stack.up("--replicas", 1)
+    assert count(stack) == 1
+    master = psutil.Process(stack.inner.of("replica")[0].pid)
+    workers = master.children()
+    master.kill()
+    eventually(lambda: not any(worker.is_running() and worker.status() != "zombie" for worker in workers))
+    eventually(lambda: all(process["healthy"] for process in stack.status()["processes"]))
+    assert count(stack) == 2
