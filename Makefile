@@ -3,6 +3,9 @@
 CLI := mcp-replicas
 -include dev.mk
 
+# Exporting would expand them.
+unexport APP PROFILE RUNTIME DURATION
+
 # $(call option,NAME,--flag): the flag and the variable's text, quoted, if it is set.
 option = $(if $(value $1),$2 '$(subst ','\'',$(value $1))')
 switch = $(if $(filter-out 0 no false,$($1)),$2)

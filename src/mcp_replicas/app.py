@@ -1,20 +1,16 @@
 """The ASGI app of one replica: the user's server, with our transport in the place of its MCP endpoint."""
 
-import asyncio
 import contextlib
 import functools
 import os
-import signal
-import threading
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable
 
 from mcp_types import SubscriptionsListenRequestParams
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Router
 from starlette.types import Message, Receive, Scope, Send
 
-from . import auth, metrics, safety, sdk
+from . import auth, metrics, safety, sdk, shutdown
 from .calls.call import Call, current_call
 from .link.address import Address
 from .request_state import KeyRing, SharedCodec
@@ -24,7 +20,6 @@ from .transport import door, lifecycle, wire
 from .transport.endpoint import Endpoint
 from .transport.inbound import SCOPE_KEY
 from .transport.listen import handle_listen
-from .transport.reply import spawn
 from .transport.stamp import Stamps
 from .transport.worker import Worker
 
@@ -80,31 +75,31 @@ class App:
         is_mcp = path in _MCP_PATHS and not self._is_metrics_port(scope)
         headers = dict(reversed(scope["headers"]))  # of repeats the first counts, as for Starlette
         try:
-            if is_mcp:
-                cors = self._door.admit(scope, headers)
+            cors = self._door.admit(scope, headers) if is_mcp else ()
             call = self._stamps.read(scope, headers)
+            if not is_mcp:
+                await self._serve_other(path, call, scope, receive, send_as_replica)
+            elif cors and scope["method"] == "OPTIONS":
+                await wire.respond(send_as_replica, 200, headers=door.preflight(headers))
+            else:
+                scope["app"], scope[SCOPE_KEY] = self._hosted.app, (headers, call)
+                await self._mcp(scope, receive, send_as_replica)
         except wire.Refusal as refusal:
             await refusal.send(send_as_replica)
-            return
-        if not is_mcp:
-            await self._serve_other(path, call, scope, receive, send_as_replica)
-        elif cors and scope["method"] == "OPTIONS":
-            await wire.respond(send_as_replica, 200, headers=door.preflight(headers))
-        else:
-            scope["app"], scope[SCOPE_KEY] = self._hosted.app, (headers, call)
-            await self._mcp(scope, receive, send_as_replica)
 
     async def _serve_other(self, path: str, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         if path in ("/healthz", "/readyz"):
             worker = self._endpoint.worker
             obstacle = None if path == "/healthz" else await worker.obstacle() if worker else "not started"
+            if obstacle and call.may_be_retried:  # through nginx, so not the place for Redis's address
+                obstacle = obstacle.partition(":")[0]
             await wire.respond(send, 503 if obstacle else 200, wire.encode({"status": obstacle or "ok"}))
         elif self._is_metrics_port(scope) and path != "/metrics":
             await wire.respond(send, 404)
         elif self._is_metrics_port(scope):
             await wire.respond(send, 200, metrics.exposition(), media_type=CONTENT_TYPE_LATEST.encode())
         else:
-            call.is_over = True  # nginx never resends these, so only its id is of use, in logs
+            call.may_outlive_record = True
             token = current_call.set(call)
             try:
                 await self._hosted.app(scope, receive, send)
@@ -118,7 +113,7 @@ class App:
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
         """Runs by itself under an ASGI server. An app that mounts this one must enter it."""
         worker, app = Worker(self._hosted, self._settings, self._ring), self._hosted.app
-        with safety.no_sibling_workers(self._settings), _drain_before_exit(worker):
+        with safety.no_sibling_workers(self._settings), shutdown.drain_before_exit(worker):
             async with worker.running(), app.router.lifespan_context(app):
                 worker.lifespan_state = self._hosted.lifespan_state
                 self._endpoint.worker = worker
@@ -128,28 +123,3 @@ class App:
                     self._endpoint.worker = None
                     if isinstance(worker.sessions, MemorySessions):
                         await worker.sessions.close()
-
-
-@contextlib.contextmanager
-def _drain_before_exit(worker: Worker) -> Iterator[None]:
-    """uvicorn waits for open streams before it tells the app of a shutdown, so get ahead of its signal handlers."""
-    loop = asyncio.get_running_loop()
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
-
-    async def drain_then_exit(number: int) -> None:
-        # gunicorn repeats SIGTERM, but a second Ctrl-C means now.
-        if not worker.traffic.is_draining:
-            await worker.drain()
-        elif number == signal.SIGTERM:
-            return
-        signal.signal(number, handlers[number])
-        signal.raise_signal(number)
-
-    for number in numbers:
-        signal.signal(number, lambda number, _: loop.call_soon_threadsafe(lambda: spawn(drain_then_exit(number))))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, handlers[number])

@@ -18,6 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from .settings import Settings
+from .transport.wire import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,10 @@ class Verifier:
             access = await anyio.to_thread.run_sync(self._verify_jwt, self._jwks, token, limiter=self._threads)
         except jwt.PyJWKClientConnectionError as error:
             logger.error("MCP_REPLICAS_JWKS_URL: %s", error)
-            return None
+            # A 401 would send the client to log in again, which cannot help.
+            raise Refusal(
+                503, "The keys that verify tokens cannot be fetched", headers=[(b"retry-after", b"5")]
+            ) from None
         except (jwt.PyJWTError, ValueError) as error:
             logger.info("Refused a JWT: %s", type(error).__name__)
             return None

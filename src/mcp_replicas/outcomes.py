@@ -27,4 +27,4 @@ class NoSession(MCPError):
     """Session-scoped state was used without a session."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(NO_SESSION, f"No session: {cause}", {"outcome": "not_applied"})
+        super().__init__(NO_SESSION, f"No session: {cause}")

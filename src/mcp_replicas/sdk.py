@@ -1,7 +1,7 @@
 """The one module that touches private parts of the SDK and of FastMCP. test_sdk.py guards each."""
 
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakSet
 
@@ -70,6 +70,7 @@ class Hosted:
         self.kernel = kernel
         self.app = app
         route = next(route for route in app.routes if isinstance(route, Route) and route.path == PATH)
+        app.routes.remove(route)  # no odd spelling of the path may reach the stock endpoint
         endpoint: Any = route.endpoint
         self._guard = None if hasattr(endpoint, "session_manager") else endpoint
         self._stock_endpoint = endpoint.app if self._guard else endpoint
@@ -101,8 +102,8 @@ class Hosted:
             endpoint = middleware(endpoint, *args, **kwargs)
         return endpoint
 
-    async def may_rerun(self, params: Mapping[str, Any]) -> bool:
-        """Whether a `tools/call` is to a replayable or read-only tool."""
+    def may_rerun(self, tool: str) -> bool:
+        """Whether it is replayable or read-only."""
         entry = self.kernel.get_request_handler("tools/call")
         return entry is not None and is_replayable(entry.handler)
 
@@ -113,7 +114,12 @@ class Hosted:
 
     def principal(self) -> str | None:
         token = get_access_token()
-        return repr(principal_components(token)) if token else None
+        return repr((*principal_components(token), (token.claims or {}).get("sub"))) if token else None
+
+    def principal_is_one_user(self) -> bool:
+        """Without a subject, all users of an OAuth client are one principal."""
+        token = get_access_token()
+        return token is not None and bool(token.subject or (token.claims or {}).get("sub"))
 
     def divert_bus(self, publish: Callable[[ServerEvent], Awaitable[None]]) -> Callable[[ServerEvent], None]:
         """Sends what is published on the per-process bus to `publish`. Returns what reaches the bus's listeners."""
@@ -141,8 +147,8 @@ class _HostedMCPServer(Hosted):
         super().__init__(server._lowlevel_server, server.streamable_http_app(streamable_http_path=PATH))
         self._find_tool = server._tool_manager.get_tool
 
-    async def may_rerun(self, params: Mapping[str, Any]) -> bool:
-        return _is_safe(self._find_tool(params["name"]))
+    def may_rerun(self, tool: str) -> bool:
+        return _is_safe(self._find_tool(tool))
 
 
 class _HostedFastMCP(Hosted):
@@ -161,12 +167,15 @@ class _HostedFastMCP(Hosted):
         self._server = server
         self._principal = current_principal
 
-    async def may_rerun(self, params: Mapping[str, Any]) -> bool:
+    def may_rerun(self, tool: str) -> bool:
         # Only the server's own, unversioned tools: any other is found through providers that may do I/O.
-        return _is_safe(self._server._local_provider._components.get(f"tool:{params['name']}@"))
+        return _is_safe(self._server._local_provider._components.get(f"tool:{tool}@"))
 
     def principal(self) -> str | None:
         return self._principal()
+
+    def principal_is_one_user(self) -> bool:
+        return True  # FastMCP falls back on the token itself
 
 
 def _lazy(tracing: OpenTelemetryMiddleware) -> Any:

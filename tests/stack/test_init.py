@@ -14,4 +14,4 @@ def test_init_writes_the_single_copies_for_the_users_server_and_overwrites_nothi
     (folder / "nginx/nginx.conf").write_text("edited")
     assert "wrote" not in stack.cli("init", "shop.py:app").stdout
     assert (folder / "nginx/nginx.conf").read_text() == "edited"
-    assert "'shop.py' has no attribute 'app'" in stack.cli("serve", "--check", check=False).stderr
+    assert "shop.py' has no attribute 'app'" in stack.cli("serve", "--check", check=False).stderr

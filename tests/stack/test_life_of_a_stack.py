@@ -46,9 +46,8 @@ def test_profiles_switch_in_place_keep_the_data_and_only_naive_fails_the_load_te
         assert all(process["healthy"] for process in status["processes"])
         assert answering_replicas(stack) == set(named(status, "replica"))
         assert "PASS" in stack.cli("loadtest", "--duration", "1s", "--users", 12).stdout
-        assert (
-            "Findings: 0, notes: 0, skipped: 0" in stack.cli("check", stack.url, "--tool", "confirmed_counter").stdout
-        )
+        checked = stack.cli("check", stack.url, "--tool", "confirmed_counter", "--args", '{"name": "check"}')
+        assert "Findings: 0, notes: 0" in checked.stdout and "PASSED   request-state" in checked.stdout
     stack.up("--profile", "naive", runtime=runtime)
     naive = stack.cli("loadtest", "--duration", "1s", "--users", 12, check=False)
     assert naive.returncode == 1 and "twice" in naive.stdout

@@ -1,6 +1,9 @@
 from collections.abc import Callable
 from contextvars import ContextVar
+from time import time
 from typing import TYPE_CHECKING, TypeVar
+
+from ..outcomes import OutcomeUnknown, Unavailable
 
 if TYPE_CHECKING:
     from ..state.backend import Backend
@@ -29,31 +32,30 @@ class Call:
     attempt can write after the record that would have stopped it has gone.
     """
 
-    __slots__ = (
-        "deadline",
-        "had_effect",
-        "is_over",
-        "may_be_retried",
-        "record",
-        "request_id",
-        "session",
-        "was_tried",
-        "writes",
-    )
+    claimant = ""  # this attempt's name, `<worker>.<number>`, if it claims the call
+    effects = 0  # how many of its steps may have taken effect
+    may_be_retried = False  # by nginx
+    may_outlive_record = False  # nothing renews the record any more, so late writes are calls of their own
+    may_rerun = False
+    session: "Backend | None" = None
+    was_tried = False  # an earlier attempt may have run
 
-    def __init__(self, request_id: str, deadline: int) -> None:
+    def __init__(self, request_id: str, record_seconds: int, born: float | None = None) -> None:
         self.request_id = self.record = request_id
-        self.deadline = deadline  # ms since the epoch, judged by Redis's clock
-        self.may_be_retried = False  # by nginx
-        self.was_tried = False  # an earlier attempt may have run
-        self.had_effect = False
-        self.is_over = False
-        self.session: Backend | None = None
-        self.writes: dict[str, int] = {}
+        self.deadline = int(((born or time()) + record_seconds) * 1000)  # in ms, judged by Redis's clock
+        self._writes: dict[str, int] = {}
+
+    def verdict_on(self, failure: Unavailable) -> Unavailable | OutcomeUnknown:
+        """What the caller is told when one step was not applied."""
+        if self.was_tried:
+            return OutcomeUnknown(f"{failure.cause}, and an earlier attempt may have taken effect")
+        return (
+            OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect") if self.effects else failure
+        )
 
     def next_write(self, key: str) -> str:
         """Counted for each key, so that concurrent writes to different keys may replay in any order."""
-        self.writes[key] = nth = self.writes.get(key, 0) + 1
+        self._writes[key] = nth = self._writes.get(key, 0) + 1
         return f"{nth} {key}"
 
 

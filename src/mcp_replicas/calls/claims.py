@@ -18,13 +18,18 @@ TOO_LATE = "this attempt is older than the records of repeats (a frozen replica,
 ORPHAN_GRACE = 1.5
 _POLL = 0.05
 
-_FINISH = """
-local record, me, result, budget, lifetime = KEYS[1], unpack(ARGV)
+_IF_MINE = """
+local record, me = KEYS[1], ARGV[1]
 local owner, finished = unpack(redis.call('HMGET', record, 'owner', 'result'))
 if owner ~= me or finished then return end
-if result == 'unstarted' then return redis.call('HDEL', record, 'owner', 'args') end
-if result == 'abandoned' then return redis.call('HSET', record, 'lease', 0) end
-redis.call('HSET', record, 'result', afford(budget, #result, RECORD_BYTES, lifetime) and result or '')
+"""
+_RELEASE = "redis.call('HDEL', record, 'owner', 'args')"
+_ABANDON = "redis.call('HSET', record, 'lease', 0)"
+# A small result is always kept, so that others' large ones cannot crowd it out.
+_FINISH = """
+local result, budget, lifetime = unpack(ARGV, 2)
+local is_kept = #result <= 512 or afford(budget, #result, RECORD_BYTES, lifetime)
+redis.call('HSET', record, 'result', is_kept and result or '')
 keep(record, now + lifetime)
 """
 
@@ -42,12 +47,12 @@ return now + RECORD_MS
 
 
 class Claims:
-    """`attempt` names one attempt, as `<worker>.<number>`."""
-
     def __init__(self, link: Link, settings: Settings) -> None:
-        self._records = f"{link.prefix}call:"
+        self._records = link.records
         self._claim = link.script(Path(__file__).with_name("claim.lua").read_text(), keys=1)
-        self._finish = link.script(_FINISH, keys=1)
+        self._finish, self._abandon, self._release = (
+            link.script(_IF_MINE + end, keys=1) for end in (_FINISH, _ABANDON, _RELEASE)
+        )
         self._renew = link.script(_RENEW, keys=1)
         self._lease_ms = settings.replica_timeout * 1000
         self._result_bytes = settings.result_bytes
@@ -57,7 +62,7 @@ class Claims:
             True: ("keyed-results", settings.idempotency_seconds * 1000),
         }
 
-    async def claim(self, call: Call, attempt: str, fingerprint: str, *, may_rerun: bool) -> bytes | None:
+    async def claim(self, call: Call, fingerprint: str) -> bytes | None:
         """None if this attempt is to run the call, or else the first attempt's result.
 
         `fingerprint` is that of the arguments where the caller gave a key, and otherwise empty.
@@ -66,7 +71,13 @@ class Claims:
         dead_owner, last_alive = b"", monotonic()
         while True:
             reply = await self._claim(
-                self._records + call.record, attempt, fingerprint, call.deadline, self._lease_ms, dead_owner, *limits
+                self._records + call.record,
+                call.claimant,
+                fingerprint,
+                call.deadline,
+                self._lease_ms,
+                dead_owner,
+                *limits,
             )
             if reply == 1:
                 return None
@@ -74,26 +85,26 @@ class Claims:
             match reply:
                 case [b"running", _]:
                     last_alive = monotonic()
-                case [b"orphaned", _] if not may_rerun and monotonic() < last_alive + ORPHAN_GRACE:
+                case [b"orphaned", _] if not call.may_rerun and monotonic() < last_alive + ORPHAN_GRACE:
                     pass
-                case [b"orphaned", dead_owner] if may_rerun:
+                case [b"orphaned", dead_owner] if call.may_rerun:
                     continue
                 case _:
                     return _result_of(reply)
             await asyncio.sleep(_POLL)
 
-    def finish(self, call: Call, attempt: str, result: bytes, *, keyed: bool) -> "asyncio.Future[Any]":
+    def finish(self, call: Call, result: bytes, *, keyed: bool) -> "asyncio.Future[Any]":
         kept = result if len(result) <= self._result_bytes else b""
-        unawaited(answer := self._finish(self._records + call.record, attempt, kept, *self._budgets[keyed]))
+        unawaited(answer := self._finish(self._records + call.record, call.claimant, kept, *self._budgets[keyed]))
         return answer
 
-    def give_up(self, call: Call, attempt: str, *, has_started: bool) -> None:
+    def give_up(self, call: Call, *, has_started: bool) -> None:
         """A claim that was made but never heard of is released, so that a retry can run."""
-        unawaited(self._finish(self._records + call.record, attempt, "abandoned" if has_started else "unstarted"))
+        unawaited((self._abandon if has_started else self._release)(self._records + call.record, call.claimant))
 
-    async def renew(self, call: Call, attempt: str) -> None:
+    async def renew(self, call: Call) -> None:
         """Keeps a long call's record, and with it the call's right to write."""
-        deadline = await self._renew(self._records + call.record, attempt, call.deadline, self._lease_ms)
+        deadline = await self._renew(self._records + call.record, call.claimant, call.deadline, self._lease_ms)
         call.deadline = deadline or call.deadline
 
 
@@ -102,7 +113,9 @@ def _result_of(reply: list[bytes]) -> bytes:
         case [b"done", result] if result:
             return result
         case [b"done", _]:
-            raise OutcomeUnknown("the call ran, but its result was too large to keep")
+            raise OutcomeUnknown(
+                "the call ran, but its result was not kept (MCP_REPLICAS_RESULT_BYTES, MCP_REPLICAS_RECORD_BYTES)"
+            )
         case [b"conflict"]:
             raise MCPError(INVALID_PARAMS, "This Idempotency-Key was first used with other arguments")
         case [b"full"]:

@@ -25,7 +25,6 @@ FORMAT = 1
 ATTEMPT_TIMEOUT = 2.0
 RECONNECT_DELAY = 0.1
 BATCH_BYTES = 8 * 2**20
-CONNECTION_ERRORS = (exceptions.RedisError, OSError, TimeoutError)
 
 Argument = bytes | str | int
 Script = Callable[..., "asyncio.Future[Any]"]
@@ -57,6 +56,7 @@ class Link:
         self.address = Address(settings.redis_url.get_secret_value())
         # One hash tag for the deployment: a script touches a value, its call's record and a budget together.
         self.prefix = f"mcpr{FORMAT}:{{{settings.name}}}:"
+        self.records = f"{self.prefix}call:"
         self.fault: str | None = "not connected yet"
         self.timeout = settings.redis_timeout
         self._acks = int(bool(self.address.sentinels)) if settings.redis_acks is None else settings.redis_acks
@@ -105,7 +105,7 @@ class Link:
                 try:
                     async with asyncio.timeout(ATTEMPT_TIMEOUT):
                         await self._send_batch(self._connection or await self._connect())
-                except CONNECTION_ERRORS as error:
+                except Exception as error:  # whatever it was, calls must not wait for ever
                     await self._recover(str(error) or "no answer")
                 if not self._queue:
                     self._work.clear()

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from redis.asyncio.connection import AbstractConnection
 
-from ..outcomes import Unavailable
-from .link import ATTEMPT_TIMEOUT, CONNECTION_ERRORS, RECONNECT_DELAY, Argument, Link, exchange, pack_command, unawaited
+from .link import ATTEMPT_TIMEOUT, RECONNECT_DELAY, Argument, Link, exchange, pack_command, unawaited
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +66,7 @@ class Mailbox:
                 await self._announce()
                 while True:
                     await self._read(connection)
-            except (*CONNECTION_ERRORS, Unavailable) as error:
+            except Exception as error:
                 logger.debug("The mailbox will reconnect: %s", error)
                 await asyncio.sleep(RECONNECT_DELAY)
             finally:

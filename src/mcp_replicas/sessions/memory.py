@@ -96,11 +96,11 @@ class MemorySessions:
     async def post(self, id: str, payload: bytes) -> None:
         if record := self._records.get(id):
             record.written += len(payload) + ENTRY_OVERHEAD
-            self.log(id, STANDALONE, Event(record.written, payload), is_delivered=False)
+            self.log(id, STANDALONE, Event(record.written, payload), is_spare=False)
             self._wake(id, record.reader)
         await asyncio.sleep(0)  # lets the reader keep up with a tool that posts in a loop
 
-    def log(self, id: str, stream: str, event: Event, *, is_delivered: bool) -> "asyncio.Future[Any]":
+    def log(self, id: str, stream: str, event: Event, *, is_spare: bool) -> "asyncio.Future[Any]":
         log = self._logs.setdefault((id, stream), _Log())
         self._logs.move_to_end((id, stream))
         log.written_at = monotonic()

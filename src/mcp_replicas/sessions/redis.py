@@ -57,9 +57,9 @@ class RedisSessions:
     async def post(self, id: str, payload: bytes) -> None:
         await self._run("post", id, self._token(), payload)
 
-    def log(self, id: str, stream: str, event: Event, *, is_delivered: bool) -> "asyncio.Future[Any]":
+    def log(self, id: str, stream: str, event: Event, *, is_spare: bool) -> "asyncio.Future[Any]":
         kind = "last" if event.is_last else "more"
-        unawaited(logged := self._run("log", id, stream, event.offset, kind, event.payload, int(is_delivered)))
+        unawaited(logged := self._run("log", id, stream, event.offset, kind, event.payload, int(is_spare)))
         return logged
 
     async def attach(self, id: str, stream: str, reader: str) -> tuple[int, str]:

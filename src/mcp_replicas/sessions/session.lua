@@ -21,6 +21,8 @@ local function append(stream, offset, kind, payload)
   wake(stream)
 end
 
+local function fits(budget, payload) return afford(budget, #payload + ENTRY_OVERHEAD, RECORD_BYTES, RECORD_MS) end
+
 local function subscriptions() return cjson.decode(redis.call('HGET', session, 'subscriptions') or '{}') end
 
 function run.create(owner, handshake, idle_ms, max_sessions)
@@ -52,11 +54,14 @@ end
 
 function run.post(token, payload)
   if not first_time(token) then return end
-  append(STANDALONE, redis.call('HINCRBY', session, 'written', #payload + ENTRY_OVERHEAD), 'more', payload)
+  local offset = redis.call('HINCRBY', session, 'written', #payload + ENTRY_OVERHEAD)
+  if fits('needed-events', payload) then append(STANDALONE, offset, 'more', payload) else wake(STANDALONE) end
 end
 
-function run.log(stream, offset, kind, payload, is_delivered)
-  if is_delivered == '1' and not afford('events', #payload + ENTRY_OVERHEAD, RECORD_BYTES, RECORD_MS) then payload = '' end
+function run.log(stream, offset, kind, payload, is_spare)
+  if not fits(is_spare == '1' and 'events' or 'needed-events', payload) then
+    kind, payload = is_spare == '1' and kind or 'last', ''
+  end
   append(stream, offset, kind, payload)
 end
 

@@ -60,10 +60,11 @@ class Sessions(Protocol):
     async def post(self, id: str, payload: bytes) -> None:
         """Adds to the standalone stream."""
 
-    def log(self, id: str, stream: str, event: Event, *, is_delivered: bool) -> "asyncio.Future[Any]":
+    def log(self, id: str, stream: str, event: Event, *, is_spare: bool) -> "asyncio.Future[Any]":
         """Adds to a call's stream, in order, and need not be awaited.
 
-        Past the byte budget, an event that was also delivered directly is logged without its payload.
+        A spare event is one that was also sent directly, and that a resumed stream can do without. Past their
+        byte budget, spare events are logged without a payload. Past theirs, others end the log.
         """
 
     async def attach(self, id: str, stream: str, reader: str) -> tuple[int, str]:

@@ -30,6 +30,7 @@ class Home:
 
 
 _home: Home | None = None
+_inherited: list[Home | None] = []
 _starting = threading.Lock()
 
 
@@ -62,4 +63,10 @@ async def _open(settings: Settings) -> Home:
     return Home(RedisBackend(RedisState(link, settings)), pump=asyncio.create_task(link.run()))
 
 
-os.register_at_fork(after_in_child=lambda: settle(None))  # threads and loops do not survive a fork
+def _after_fork() -> None:
+    """Threads and loops do not survive a fork. The old home is kept, since finalizing its task would warn."""
+    _inherited.append(_home)
+    settle(None)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,6 +2,7 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
+from ..calls.call import current_call
 from ..outcomes import Unavailable
 
 
@@ -29,7 +30,7 @@ class MemoryBackend:
 
     async def delete(self, key: str) -> bool:
         existed = self._live(key)[0] is not None
-        self._values.pop(key, None)
+        self._put(key, b"", 0)  # expired, and so gone at the next sweep
         return existed
 
     async def update(self, key: str, change: Callable[[bytes | None], bytes], ttl: int | None) -> bytes:
@@ -42,6 +43,8 @@ class MemoryBackend:
         return entry if entry and entry[1] > monotonic() else (None, math.inf)
 
     def _put(self, key: str, value: bytes, expiry: float) -> None:
+        if call := current_call.get():
+            call.effects += 1
         self._values[key] = value, expiry
         if len(self._values) >= self._sweep_at:
             now = monotonic()

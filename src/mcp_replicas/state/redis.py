@@ -31,17 +31,16 @@ class RedisState:
 
     def __init__(self, link: Link, settings: Settings) -> None:
         self.link = link
-        self.records = f"{link.prefix}call:"
         self.read = link.script(_VALUE + "return read()", keys=1)
         self.write = link.script(_VALUE + _WRITE, keys=2, has_effect=True)
         self.turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
-        self._record_ms = settings.record_seconds * 1000
+        self._record_seconds = settings.record_seconds
 
     def writer(self) -> Call:
-        """The current call. A write outside a call, or by a task that outlived it, is a call of its own."""
+        """The current call. A write outside a call, or long after it, is a call of its own."""
         call = current_call.get()
-        if call is None or call.is_over:
-            return Call(self.link.token(), int(time() * 1000) + self._record_ms)
+        if call is None or (call.may_outlive_record and (time() + self.link.timeout) * 1000 > call.deadline):
+            return Call(self.link.token(), self._record_seconds)
         return call
 
 
@@ -101,24 +100,20 @@ class RedisBackend:
         state = self._state
         call, write = identity or (call := state.writer(), call.next_write(self._scoped(key)))
         redis_key, field = self._place(key)
+        call.effects += 1  # now, since the call may end while this is still on its way
         try:
             reply = await state.write(
-                redis_key, state.records + call.record, field, write, call.deadline, operation, *arguments
+                redis_key, state.link.records + call.record, field, write, call.deadline, operation, *arguments
             )
-        except Unavailable as error:
-            raise _unless_tried(call, error) from None
-        except OutcomeUnknown:
-            call.had_effect = True
-            raise
-        result = reply if isinstance(reply, bytes) else _not_written(reply, operation)
-        call.had_effect = True
-        return result
+            return reply if isinstance(reply, bytes) else _not_written(reply, operation)
+        except (Unavailable, _Changed) as failure:
+            call.effects -= 1
+            raise _unless_tried(call, failure) from None
 
 
-def _unless_tried(call: Call, error: Unavailable) -> Exception:
-    return (
-        OutcomeUnknown(f"{error.cause}, and an earlier attempt may have made this write") if call.was_tried else error
-    )
+def _unless_tried(call: Call, failure: Exception) -> Exception:
+    """A tool that catches `Unavailable` may rely on this write not having been made, by any attempt."""
+    return call.verdict_on(failure) if call.was_tried and isinstance(failure, Unavailable) else failure
 
 
 def _not_written(reply: list[bytes], operation: str) -> bytes:

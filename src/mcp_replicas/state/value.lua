@@ -13,12 +13,26 @@ local function read()
   return false
 end
 
+-- Frees some of a session's expired values, which nobody may ever read again.
+local function sweep()
+  local sample = redis.call('HRANDFIELD', key, 8)
+  for _, name in ipairs(sample) do
+    local other = string.match(name, '^expiry:(.*)')
+    if other and other ~= field and tonumber(redis.call('HGET', key, name)) <= now then
+      redis.call('HDEL', key, name, other)
+    end
+  end
+end
+
 -- `ttl` is milliseconds, 'keep' or 'none'.
 local function put(value, ttl)
   if field ~= '' then
     redis.call('HSET', key, field, value)
     if ttl == 'none' then redis.call('HDEL', key, 'expiry:' .. field) end
-    if tonumber(ttl) then redis.call('HSET', key, 'expiry:' .. field, now + ttl) end
+    if tonumber(ttl) then
+      sweep()
+      redis.call('HSET', key, 'expiry:' .. field, now + ttl)
+    end
   elseif ttl == 'keep' then redis.call('SET', key, value, 'KEEPTTL')
   elseif ttl == 'none' then redis.call('SET', key, value)
   else redis.call('SET', key, value, 'PX', ttl) end

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, get_args
@@ -65,6 +66,10 @@ class Channel:
     def alone(self, facts: Facts) -> LightConnection:
         return LightConnection(facts, _NOWHERE[self._inbound.modern])
 
+    async def release(self, connection: LightConnection) -> None:
+        if self.session is None or self.session.connection is None:
+            await connection.close()
+
     def close(self) -> None:
         self.is_closed = True
         # These refer back to the channel, and would leave the whole request to the garbage collector.
@@ -100,7 +105,7 @@ class Channel:
             return await _NOWHERE[self._inbound.modern].send_raw_request(method, params)
         if not self._is_heard:
             raise _no_back_channel(method, "this call's response is closed, or the client does not accept SSE")
-        return await self.ask(self.session.id, self._emit, method, params, opts)
+        return await self.ask(self.session.id, functools.partial(self._emit, is_needed=True), method, params, opts)
 
     async def ask(
         self, session_id: str, emit: Emit, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None
@@ -123,7 +128,7 @@ class Channel:
     async def heartbeat(self) -> None:
         assert self._reply is not None
         if self._stream:
-            self._stream.add(b"", is_delivered=True)
+            self._stream.add(b"", is_spare=True)
         elif self._is_heard and (priming := self._begin()):
             await self._reply.write(priming)
         await self._reply.heartbeat()
@@ -135,7 +140,7 @@ class Channel:
         assert self._reply is not None
         self.is_closed = True
         body = wire.response(self.request_id, member)
-        event_id = self._stream.add(body, is_delivered=self._reply.is_open, is_last=True) if self._stream else ""
+        event_id = self._stream.add(body, is_spare=self._reply.is_open, is_last=True) if self._stream else ""
         await self._reply.finish(status, body, event_id)
 
     def _begin(self) -> bytes:
@@ -144,13 +149,13 @@ class Channel:
         if self._stream or self.session is None or worker.sessions is None or self.request_id is None:
             return b""
         self._stream = CallStream(worker.sessions, self.session.id, next(worker.names), self.request_id)
-        return priming_frame(self._stream.add(b"", is_delivered=True), self.session.facts.version)
+        return priming_frame(self._stream.add(b"", is_spare=True), self.session.facts.version)
 
-    async def _emit(self, payload: bytes) -> None:
+    async def _emit(self, payload: bytes, *, is_needed: bool = False) -> None:
         if self.is_closed or self._reply is None:
             return
         priming = self._begin()
-        event_id = self._stream.add(payload, is_delivered=self._reply.is_open) if self._stream else ""
+        event_id = self._stream.add(payload, is_spare=self._reply.is_open and not is_needed) if self._stream else ""
         await self._reply.write(priming + frame(payload, event_id))
         self._unyielded += len(payload)
         if self._unyielded > YIELD_BYTES:

@@ -7,7 +7,7 @@ from mcp_types import JSONRPCError, JSONRPCNotification, JSONRPCRequest, JSONRPC
 from starlette.types import Receive, Scope, Send
 
 from ..calls.call import current_call
-from ..outcomes import Unavailable
+from ..outcomes import OutcomeUnknown, Unavailable
 from . import get_stream, wire
 from .channel import Channel
 from .exchange import Exchange
@@ -30,17 +30,17 @@ class Endpoint:
             if scope["method"] == "POST":
                 await _post(inbound)
             elif scope["method"] == "GET" and inbound.has_sessions:
+                await inbound.take_from_rate_limit("others")
                 await get_stream.serve(inbound)
             elif scope["method"] == "DELETE" and inbound.has_sessions:
                 await _delete(inbound)
             else:
                 allowed = b"GET, POST, DELETE" if inbound.has_sessions else b"POST"
                 raise Refusal(405, "Method Not Allowed", headers=[(b"allow", allowed)])
-        except Refusal as refusal:
-            await refusal.send(send)
-        except Unavailable as error:
-            # Not 503, on which nginx would have every replica wait for Redis in turn.
-            await Refusal(500, error.message, code=error.code, data=error.data).send(send)
+        except Unavailable as cause:
+            # Redis may have acted on a message all the same. Not 503, on which nginx would try each replica.
+            error = OutcomeUnknown(cause.cause)
+            raise Refusal(500, error.message, code=error.code, data=error.data) from None
 
 
 async def _post(inbound: Inbound) -> None:
@@ -58,11 +58,12 @@ async def _post(inbound: Inbound) -> None:
             refusal.request_id = message.id
             raise
     elif isinstance(message, JSONRPCNotification):
+        await inbound.take_from_rate_limit("others")
+        inbound.call.may_outlive_record = True
         token = current_call.set(inbound.call)
         try:
             await (_modern_notification if inbound.modern else _legacy_notification)(inbound, message)
         finally:
-            inbound.call.is_over = True
             current_call.reset(token)
     else:
         await _answer(inbound, message)
@@ -97,8 +98,7 @@ async def _legacy_notification(inbound: Inbound, message: JSONRPCNotification) -
         runner = ServerRunner(worker.hosted.kernel, connection, worker.lifespan_state)
         await runner.on_notify(channel, message.method, message.params)
     finally:
-        if not inbound.is_tied_here:
-            await connection.close()
+        await channel.release(connection)
 
 
 async def _answer(inbound: Inbound, message: JSONRPCResponse | JSONRPCError) -> None:

@@ -137,7 +137,7 @@ class _Resumed(_Reader):
                 if payload:
                     await self._reply.write(frame(payload, f"{self._stream}.{self._offset}"))
                 elif is_last:
-                    return "the call ran, but its result was not kept (MCP_REPLICAS_RECORD_BYTES)"
+                    return "the call ran, but the rest of its stream was not kept (MCP_REPLICAS_RECORD_BYTES)"
             if page.is_finished:
                 return None
             if not page.is_abandoned:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from typing import Literal
 
 from mcp_types import DEFAULT_NEGOTIATED_VERSION
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
@@ -12,6 +13,7 @@ from ..calls.call import Call
 from ..sessions.facts import Facts
 from ..sessions.session import Session
 from . import wire
+from .traffic import try_later
 from .wire import Refusal
 from .worker import Worker
 
@@ -81,6 +83,13 @@ class Inbound:
     async def _receive_again(self) -> Message:
         body, self.body = self.body, b""
         return {"type": "http.request", "body": body} if body else await self.receive()
+
+    async def take_from_rate_limit(self, kind: Literal["requests", "others"]) -> None:
+        """Each kind has an allowance of its own, so that a caller at the limit can still cancel."""
+        limit, caller = self.worker.rate_limit, self.principal or (self.scope.get("client") or ("",))[0]
+        if limit and not self.call.was_tried and (seconds := await limit.seconds_to_wait(f"{kind}:{caller}")):
+            cause = f"over the limit of {limit.per_minute} requests a minute (MCP_REPLICAS_RATE_LIMIT)"
+            raise try_later(self.call, 429, cause, seconds)
 
     async def find_session(self) -> Session:
         assert self.worker.sessions is not None

@@ -27,7 +27,7 @@ class Listen(Exchange):
         if not self._inbound.accepts.sse:
             raise wire.Refusal(406, "subscriptions/listen needs Accept: text/event-stream")
         traffic.admit_stream(self._inbound.call)
-        self._inbound.call.is_over = True  # it has no record to keep alive
+        self._inbound.call.may_outlive_record = True
         traffic.streams.add(self)
         changes.listeners.add(self)
         try:

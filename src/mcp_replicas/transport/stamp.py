@@ -2,7 +2,6 @@
 
 import secrets
 from hmac import compare_digest
-from time import time
 
 from starlette.types import Scope
 
@@ -19,7 +18,7 @@ class Stamps:
     """A stamp is `<secret> <request id> <seconds since the epoch> <first|again> <client address>`."""
 
     def __init__(self, settings: Settings) -> None:
-        self._record_ms = settings.record_seconds * 1000
+        self._record_seconds = settings.record_seconds
         self._secret = secrets.token_bytes(32)
         if settings.proxy_secret_file:
             try:
@@ -30,7 +29,7 @@ class Stamps:
     def read(self, scope: Scope, headers: dict[bytes, bytes]) -> Call:
         stamp = headers.pop(HEADER, None)
         if stamp is None:
-            return Call(secrets.token_hex(16), int(time() * 1000) + self._record_ms)
+            return Call(secrets.token_hex(16), self._record_seconds)
         secret, _, facts = stamp.partition(b" ")
         # Ignoring a wrong stamp would turn a misconfigured nginx's retries into duplicates.
         if not compare_digest(secret, self._secret):
@@ -38,7 +37,7 @@ class Stamps:
         scope["headers"].remove((HEADER, stamp))  # tools can read the headers
         request_id, born, attempt, client = facts.decode().split(" ")
         scope["client"] = (client, 0)
-        call = Call(request_id, int(float(born) * 1000) + self._record_ms)
+        call = Call(request_id, self._record_seconds, float(born))
         call.may_be_retried = True
         if attempt != "first":
             call.was_tried = True

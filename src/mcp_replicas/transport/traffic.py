@@ -28,6 +28,9 @@ class Stream(Protocol):
 class Running(Protocol):
     request_id: RequestId
 
+    @property
+    def is_abandoned(self) -> bool: ...
+
     def watch(self) -> None: ...
 
     def cancel(self, error: MCPError) -> None: ...
@@ -38,7 +41,7 @@ class Reader(Protocol):
 
 
 def try_later(call: Call, status: int, cause: str, seconds: int = 1) -> Refusal:
-    error = OutcomeUnknown(f"an earlier attempt may have run, and {cause}") if call.was_tried else Unavailable(cause)
+    error = call.verdict_on(Unavailable(cause))
     return Refusal(status, error.message, code=error.code, data=error.data, headers=[(b"retry-after", b"%d" % seconds)])
 
 
@@ -47,6 +50,7 @@ class Traffic:
         self.calls: set[Running] = set()
         self.streams: set[Stream] = set()
         self.unwatched: set[Running] = set()
+        self.abandoned: dict[Running, None] = {}  # oldest first
         self.session_calls: dict[str, set[Running]] = {}
         self.readers: dict[str, dict[str, Reader]] = {}
         self.is_draining = False
@@ -60,8 +64,16 @@ class Traffic:
             if not is_tied_here:
                 raise try_later(call, 503, "this replica is shutting down")
             self._admitted_at = monotonic()
-        if len(self.calls) >= self._settings.max_calls:
+        if len(self.calls) >= self._settings.max_calls and not self._make_room():
             raise try_later(call, 503, "too many calls are running (MCP_REPLICAS_MAX_CALLS)")
+
+    def _make_room(self) -> bool:
+        while self.abandoned:
+            del self.abandoned[oldest := next(iter(self.abandoned))]
+            if oldest.is_abandoned:
+                oldest.cancel(OutcomeUnknown("the call's question went unanswered, and its place was needed"))
+                return True
+        return False
 
     def admit_stream(self, call: Call) -> None:
         if self.is_draining:

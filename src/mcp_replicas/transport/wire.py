@@ -48,15 +48,19 @@ class Refusal(MCPError):
         self.status = status
         self.headers = headers
         self.request_id = request_id
-        metrics.refusals.labels(status).inc()
 
     @classmethod
-    def of(cls, rejection: InboundLadderRejection, request_id: RequestId | None = None) -> "Refusal":
+    def of(cls, rejection: InboundLadderRejection) -> "Refusal":
         status = ERROR_CODE_HTTP_STATUS[rejection.code]
-        return cls(status, rejection.message, code=rejection.code, data=rejection.data, request_id=request_id)
+        return cls(status, rejection.message, code=rejection.code, data=rejection.data)
+
+    def count(self) -> int:
+        """Returns the status."""
+        metrics.refusals.labels(self.status).inc()
+        return self.status
 
     async def send(self, send: Send) -> None:
-        await respond(send, self.status, response(self.request_id, error_member(self.error)), self.headers)
+        await respond(send, self.count(), response(self.request_id, error_member(self.error)), self.headers)
 
 
 class Accepts(NamedTuple):

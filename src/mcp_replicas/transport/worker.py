@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
@@ -160,11 +161,17 @@ class Worker:
 
     def _has_tool(self, name: str) -> bool:
         lookup = self.hosted.kernel.get_tool_input_schema
-        return lookup is not None and lookup(name) is not None
+        with contextlib.suppress(Exception):  # the user's lookup may raise for a name that it does not know
+            return lookup is not None and lookup(name) is not None
+        return False
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
     while True:
-        with contextlib.suppress(Unavailable):
+        try:
             await chore()
+        except Unavailable:
+            pass  # the link has logged it
+        except Exception:
+            logging.getLogger(__name__).exception("A background task failed")
         await asyncio.sleep(CHORES_INTERVAL)

@@ -1,0 +1,35 @@
+"""uvicorn waits for open streams before it tells the app of a shutdown, so get ahead of its signal handlers."""
+
+import asyncio
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from .transport.reply import spawn
+from .transport.worker import Worker
+
+
+@contextlib.contextmanager
+def drain_before_exit(worker: Worker) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
+
+    async def drain_then_exit(number: int) -> None:
+        # gunicorn repeats SIGTERM, but a second Ctrl-C means now.
+        if not worker.traffic.is_draining:
+            await worker.drain()
+        elif number == signal.SIGTERM:
+            return
+        signal.signal(number, handlers[number])
+        signal.raise_signal(number)
+
+    for number in numbers:
+        signal.signal(number, lambda number, _: loop.call_soon_threadsafe(lambda: spawn(drain_then_exit(number))))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, handlers[number])
