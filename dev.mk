@@ -18,7 +18,7 @@ test: $(TOOLS) ## Run the tests
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-slow: $(TOOLS) ## Run the tests that take minutes: Docker, drills, other clients, conformance, packaging
-	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m slow --numprocesses 3 --dist loadfile
 
 conformance: $(TOOLS) ## Run the official MCP conformance suite through nginx
 	$(BIN)/pytest -m slow -s tests/conformance

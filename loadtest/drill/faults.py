@@ -122,7 +122,7 @@ def _freeze_redis(stack: Stack, mark: Mark) -> None:
 
 def _drop_replies(stack: Stack, mark: Mark) -> None:
     """Commands that waited out a pause run in order, and a kill that waited behind them discards their replies."""
-    repeats = _repeats_stopped(stack)
+    repeats = _repeats(stack)
     command = stack.runtime.redis_cli(_primary(stack))
     mark("dropping replies")
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0) as cli:
@@ -133,11 +133,11 @@ def _drop_replies(stack: Stack, mark: Mark) -> None:
             time.sleep(0.05)
             cli.stdin.write(b"CLIENT KILL TYPE normal\n")
     mark("done")
-    if _repeats_stopped(stack) == repeats:
+    if _repeats(stack) == repeats:
         raise SetupError("No write was resent, so this drill showed nothing")
 
 
-def _repeats_stopped(stack: Stack) -> int:
+def _repeats(stack: Stack) -> int:
     return sum(status.totals(stack, replica)["mcp_replicas_replays_total"] for replica in stack.of("replica"))
 
 

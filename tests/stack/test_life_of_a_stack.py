@@ -50,7 +50,7 @@ def test_profiles_switch_in_place_keep_the_data_and_only_naive_fails_the_load_te
         assert "Findings: 0, notes: 0" in checked.stdout and "PASSED   request-state" in checked.stdout
     stack.up("--profile", "naive", runtime=runtime)
     naive = stack.cli("loadtest", "--duration", "1s", "--users", 12, check=False)
-    assert naive.returncode == 1 and "twice" in naive.stdout
+    assert naive.returncode == 1 and "VIOLATED" in naive.stdout
     pids = [process["pid"] for process in stack.status()["processes"]]
     stack.cli("down")
     assert not any(psutil.pid_exists(pid) for pid in pids)

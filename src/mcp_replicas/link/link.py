@@ -15,6 +15,7 @@ import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
+from .. import metrics
 from ..outcomes import OutcomeUnknown, Unavailable
 from ..settings import Settings
 from .address import Address
@@ -130,6 +131,8 @@ class Link:
             self.fault = None
         for reply in replies:
             command = self._queue.popleft()
+            if command.sends > 1 and command.has_effect:
+                metrics.replays.labels("resend").inc()
             if command.answer.done():
                 continue
             if isinstance(reply, Exception):
