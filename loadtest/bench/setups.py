@@ -15,6 +15,7 @@ class Setup(BaseModel, frozen=True):
     name: str
     app: Literal["ours", "sdk", "fastmcp", "floor"]
     is_tuned: bool = True
+    has_our_gc: bool = False
     profile: Profile = "stateless"
     """With any other, a peer keeps sessions in its memory."""
     replicas: int = 1
@@ -34,6 +35,7 @@ class Setup(BaseModel, frozen=True):
 
 OURS = Setup(name="mcp-replicas", app="ours")
 TUNED = Setup(name="SDK, tuned", app="sdk")
+TUNED_GC = Setup(name="SDK, tuned, our GC", app="sdk", has_our_gc=True)
 DEFAULTS = Setup(name="SDK, defaults", app="sdk", is_tuned=False)
 FASTMCP = Setup(name="FastMCP, JSON", app="fastmcp")
 FLOOR = Setup(name="bare ASGI (floor)", app="floor")

@@ -64,12 +64,16 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
                 logging.getLogger(__name__).error("%s", error)
                 sys.exit(Arbiter.WORKER_BOOT_ERROR)
             logs.configure(settings)  # importing the server may have added handlers
-            # The collector would walk the SDK's types, and every call in flight, many times a second.
-            gc.freeze()
-            gc.set_threshold(10_000)
+            calm_garbage_collector()
             return app
 
     Replica().run()
+
+
+def calm_garbage_collector() -> None:
+    """It would walk the SDK's types, and every call in flight, many times a second."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def check(spec: AppSpec, settings: Settings) -> None:

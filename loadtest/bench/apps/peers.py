@@ -9,6 +9,8 @@ from mcp.server.auth.settings import AuthSettings
 from starlette.types import ASGIApp
 from uvicorn_worker import UvicornWorker
 
+from mcp_replicas.serve import calm_garbage_collector
+
 from ..setups import TOKEN, Setup
 from .server import build, counter_tool
 
@@ -62,6 +64,8 @@ def sdk() -> ASGIApp:
         options |= {"auth": auth, "token_verifier": OneToken()}
     server = build(RedisState(setup.redis_url), setup.tools, **options)
     allow_listeners(server)
+    if setup.has_our_gc:
+        calm_garbage_collector()
     return server.streamable_http_app(
         json_response=setup.is_tuned and not setup.needs_sse,
         stateless_http=setup.profile == "stateless",

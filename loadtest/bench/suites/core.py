@@ -7,9 +7,9 @@ from ..bench import WARM_UP_SECONDS, Bench, deploy_all
 from ..measures import Measure, in_sessions, latency, repeating, top_rate
 from ..requests import counter
 from ..results import RATE
-from ..setups import DEFAULTS, FASTMCP, FLOOR, OURS, TUNED, pair
+from ..setups import DEFAULTS, FASTMCP, FLOOR, OURS, TUNED, TUNED_GC, pair
 
-SERVERS = (OURS, TUNED, DEFAULTS, FASTMCP)
+SERVERS = (OURS, TUNED, TUNED_GC, DEFAULTS, FASTMCP)
 
 
 def run(bench: Bench) -> None:

@@ -1,36 +1,28 @@
-"""The ways out that the kernel gives a handler: on its own request's response, or on its session's GET stream."""
+"""A handler's way to its client while its request runs: progress, logs and questions on the request's response."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Mapping
-from contextvars import ContextVar
-from typing import Any, get_args
+from typing import Any
 
 import anyio
 from mcp.shared.dispatcher import CallOptions
-from mcp.shared.exceptions import NoBackChannelError
 from mcp.shared.jsonrpc_dispatcher import progress_token_from_params
 from mcp.shared.message import ServerMessageMetadata
 from mcp.shared.transport_context import TransportContext
-from mcp_types import LoggingLevel, ProgressToken, RequestId
+from mcp_types import ProgressToken, RequestId
 
-from ..outcomes import Unavailable
 from ..sessions.facts import Facts, LightConnection
 from ..sessions.session import STANDALONE, Session
 from . import wire
 from .call_stream import CallStream
 from .inbound import Inbound
+from .outbound import NOWHERE, Standalone, is_wanted, no_back_channel
 from .questions import Emit
 from .reply import Reply, frame, priming_frame
-from .worker import Worker
 
 # A handler that emits in a tight loop gives way to the log, and to other calls, after this many bytes.
 YIELD_BYTES = 32 * 2**10
-
-_SEVERITY = {level: rank for rank, level in enumerate(get_args(LoggingLevel))}
-
-current_channel: ContextVar["Channel | None"] = ContextVar("current_channel", default=None)
 
 
 class Channel:
@@ -57,14 +49,14 @@ class Channel:
             self.message_metadata.close_sse_stream = self._disconnect
             self.message_metadata.close_standalone_sse_stream = self._disconnect_standalone
         connection = session.connection or LightConnection(
-            session.facts, _Standalone(self._inbound.worker, session), session.id
+            session.facts, Standalone(self._inbound.worker, session), session.id
         )
         if self._inbound.worker.settings.profile == "sticky":
             session.connection = connection
         return connection
 
     def alone(self, facts: Facts) -> LightConnection:
-        return LightConnection(facts, _NOWHERE[self._inbound.modern])
+        return LightConnection(facts, NOWHERE[self._inbound.modern])
 
     async def release(self, connection: LightConnection) -> None:
         if self.session is None or self.session.connection is None:
@@ -102,9 +94,9 @@ class Channel:
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
     ) -> dict[str, Any]:
         if self.session is None:
-            return await _NOWHERE[self._inbound.modern].send_raw_request(method, params)
+            return await NOWHERE[self._inbound.modern].send_raw_request(method, params)
         if not self._is_heard:
-            raise _no_back_channel(method, "this call's response is closed, or the client does not accept SSE")
+            raise no_back_channel(method, "this call's response is closed, or the client does not accept SSE")
         return await self.ask(self.session.id, functools.partial(self._emit, is_needed=True), method, params, opts)
 
     async def ask(
@@ -117,7 +109,7 @@ class Channel:
             self.open_questions -= 1
 
     async def notify(self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None) -> None:
-        if self._is_heard and _is_wanted(self.session, method, params):
+        if self._is_heard and is_wanted(self.session, method, params):
             await self._emit(wire.outgoing(method, params))
 
     async def progress(self, progress: float, total: float | None = None, message: str | None = None) -> None:
@@ -172,63 +164,3 @@ class Channel:
         sessions = self._inbound.worker.sessions
         assert sessions is not None and self.session is not None
         await sessions.attach(self.session.id, STANDALONE, next(self._inbound.worker.names))
-
-
-class _Standalone:
-    __slots__ = ("_session", "_worker")
-
-    def __init__(self, worker: Worker, session: Session) -> None:
-        self._worker = worker
-        self._session = session
-
-    async def send_raw_request(
-        self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
-    ) -> dict[str, Any]:
-        channel, id = current_channel.get(), self._session.id
-        if channel is None or channel.session is None or channel.session.id != id:
-            return await self._worker.questions.ask(id, self._post, method, params, opts or {})
-        # On the asking call's own response where possible: many clients never open a GET stream.
-        if channel.can_send_request:
-            return await channel.send_raw_request(method, params, opts)
-        return await channel.ask(id, self._post, method, params, opts)
-
-    async def notify(self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None) -> None:
-        if _is_wanted(self._session, method, params):
-            with contextlib.suppress(Unavailable):  # the SDK promises that notifying never raises
-                await self._post(wire.outgoing(method, params))
-
-    async def _post(self, payload: bytes) -> None:
-        assert self._worker.sessions is not None
-        await self._worker.sessions.post(self._session.id, payload)
-
-
-class _Nowhere:
-    def __init__(self, why: str) -> None:
-        self._why = why
-
-    async def send_raw_request(
-        self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
-    ) -> dict[str, Any]:
-        raise _no_back_channel(method, self._why)
-
-    async def notify(self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None) -> None:
-        """Dropped, as under the SDK's transport."""
-
-
-_NOWHERE = {
-    True: _Nowhere(""),
-    False: _Nowhere("a client on this protocol version needs a session for that: run the `shared` profile"),
-}
-
-
-def _no_back_channel(method: str, why: str) -> NoBackChannelError:
-    error = NoBackChannelError(method)
-    if why:
-        error.error.message = f"Cannot send {method!r}: {why}"
-    return error
-
-
-def _is_wanted(session: Session | None, method: str, params: Mapping[str, Any] | None) -> bool:
-    if method != "notifications/message" or session is None or not session.log_level:
-        return True
-    return _SEVERITY.get((params or {}).get("level"), len(_SEVERITY)) >= _SEVERITY[session.log_level]

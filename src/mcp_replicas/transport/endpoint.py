@@ -8,11 +8,13 @@ from starlette.types import Receive, Scope, Send
 
 from ..calls.call import current_call
 from ..outcomes import OutcomeUnknown, Unavailable
-from . import get_stream, wire
+from ..sessions.session import STANDALONE
+from . import call_stream, standalone_stream, wire
 from .channel import Channel
 from .exchange import Exchange
 from .inbound import Inbound
 from .listen import Listen
+from .resumed_stream import ResumedStream
 from .wire import Refusal
 from .worker import Worker
 
@@ -30,8 +32,7 @@ class Endpoint:
             if scope["method"] == "POST":
                 await _post(inbound)
             elif scope["method"] == "GET" and inbound.has_sessions:
-                await inbound.take_from_rate_limit("others")
-                await get_stream.serve(inbound)
+                await _get(inbound)
             elif scope["method"] == "DELETE" and inbound.has_sessions:
                 await _delete(inbound)
             else:
@@ -106,6 +107,21 @@ async def _answer(inbound: Inbound, message: JSONRPCResponse | JSONRPCError) -> 
         session = await inbound.find_session()
         await inbound.worker.questions.route_answer(session.id, message)
     await wire.respond(inbound.send, 202)
+
+
+async def _get(inbound: Inbound) -> None:
+    if not inbound.accepts.sse:
+        raise Refusal(406, "Not Acceptable: a GET stream needs Accept: text/event-stream")
+    inbound.worker.traffic.admit_stream(inbound.call)
+    await inbound.take_from_rate_limit("others")
+    session = await inbound.find_session()
+    last_event_id = inbound.header(b"last-event-id") or ""
+    if match := call_stream.EVENT_ID.fullmatch(last_event_id):
+        await ResumedStream(inbound, session, match[1]).serve(match)
+    elif (match := standalone_stream.EVENT_ID.fullmatch(last_event_id)) or not last_event_id:
+        await standalone_stream.StandaloneStream(inbound, session, STANDALONE).serve(match)
+    else:
+        raise Refusal(400, "Last-Event-ID is not the id of an event from this server")
 
 
 async def _delete(inbound: Inbound) -> None:

@@ -16,9 +16,10 @@ from ..outcomes import Unavailable
 from ..sessions.facts import LightConnection
 from . import lifecycle, modern, wire
 from .answer import Answer, of_failure, of_result
-from .channel import Channel, current_channel
+from .channel import Channel
 from .inbound import Inbound
 from .once import run_once
+from .outbound import current_channel
 from .reply import Pulse, Reply, Vigil, spawn
 from .wire import Refusal
 
