@@ -6,7 +6,8 @@
 #   docker compose run --rm loadtest                   against whichever profile is up
 #   docker compose --profile '*' down                  before switching; add -v to wipe the data
 #
-# Settings and your server's own variables go in .env. Each profile has an nginx of its own that
+# Settings and your server's own variables go in .env. So can PORT, REPLICAS, APP, APP_DIR, TLS_DIR
+# and HA (1, or unset), which this file reads. Each profile has an nginx of its own that
 # knows only that profile's replicas, so two profiles never mix: the second is refused the port.
 
 x-hardened: &hardened
@@ -83,7 +84,8 @@ x-nginx: &nginx
   stop_signal: SIGTERM # the image's SIGQUIT waits for streams that never end
   healthcheck:
     <<: *probe
-    test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/8080"]
+    # Through to a replica. With TLS on, nginx itself answers this plain request, with 400.
+    test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/8080 && printf "GET /healthz HTTP/1.0\r\n\r\n" >&3 && grep -qE "^HTTP/1.1 (200|400)" <&3']
 
 x-redis-environment: &redis-environment
   HA: ${HA:-}

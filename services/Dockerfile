@@ -3,7 +3,7 @@ FROM python:3.13-slim AS base
 ARG LIBRARY=.
 ENV PYTHONPATH=/opt/mcp-replicas/src PYTHONUNBUFFERED=1 UV_SYSTEM_PYTHON=1 UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 RUN pip install --no-cache-dir --root-user-action=ignore uv==0.14.0
-COPY ${LIBRARY}/services/requirements.lock /tmp/
+COPY ${LIBRARY}/services/requirements.lock ${LIBRARY}/services/install.sh /tmp/
 RUN uv pip install -r /tmp/requirements.lock
 
 FROM base AS loadtest
@@ -22,11 +22,7 @@ ARG APP_DIR=services/counter
 COPY --chown=10001 ${LIBRARY}/src/mcp_replicas /opt/mcp-replicas/src/mcp_replicas
 COPY --chown=10001 ${APP_DIR} /app
 WORKDIR /app
-# mcp-replicas is already here, whatever your requirements say about where to get it.
-RUN echo mcp-replicas >/tmp/excluded \
-    && for file in requirements.txt pyproject.toml; do \
-         if [ -e $file ]; then exec uv pip install --excludes /tmp/excluded -r $file; fi; \
-       done
+RUN sh /tmp/install.sh
 USER 10001
 EXPOSE 8000 9100
 ENTRYPOINT ["python", "-m", "mcp_replicas", "serve"]

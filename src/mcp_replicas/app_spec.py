@@ -1,6 +1,7 @@
 """`path/server.py:name` or `package.module:name`: where the user's server is."""
 
 import importlib
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ class AppSpec:
     @classmethod
     def parse(cls, text: str, folder: Path) -> "AppSpec":
         source, _, attribute = text.rpartition(":") if ":" in text and not text.endswith(".py") else (text, "", "mcp")
-        spec = cls(source, attribute)
+        spec = cls(source := os.path.expanduser(source), attribute)
         if spec.is_file and not (folder / source).is_file():
             raise SetupError(f"APP {text!r}: there is no file {folder / source}")
         if not attribute.isidentifier() or not (spec.is_file or all(map(str.isidentifier, source.split(".")))):

@@ -4,6 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
+from .errors import SetupError
+
 PACKAGE = Path(__file__).parent
 SHIPPED = PACKAGE / "kit" if (PACKAGE / "kit").exists() else PACKAGE.parents[1]  # a wheel, or a checkout
 VENDORED = "vendor/mcp-replicas"
@@ -24,8 +26,17 @@ def default_app(folder: Path) -> str:
     """The one that plain `docker compose up` would run."""
     compose = locate(folder, "docker-compose.yml")
     text = compose.read_text()
-    app_dir, app = (re.findall(rf"\$\{{{name}:-(.*?)\}}", text)[0] for name in ("APP_DIR", "APP"))
+    try:
+        app_dir, app = (re.findall(rf"\$\{{{name}:-(.*?)\}}", text)[0] for name in ("APP_DIR", "APP"))
+    except IndexError:
+        raise SetupError(f"{compose} has no default for APP or APP_DIR, so name the server") from None
     return str(compose.parent / app_dir / app) if ".py:" in app else app
+
+
+def ignore_rules(folder: Path) -> str:
+    """The project's .dockerignore, and after it ours, which keeps secrets out of an image."""
+    rules = [file.read_text() for file in (folder / ".dockerignore", SHIPPED / ".dockerignore") if file.is_file()]
+    return "\n".join([*rules, f"!{VENDORED}\n"])
 
 
 def vendor(into: Path) -> None:
@@ -34,5 +45,5 @@ def vendor(into: Path) -> None:
     shutil.copytree(PACKAGE, into / VENDORED / "src/mcp_replicas", ignore=ignore)
     shutil.copytree(SHIPPED / "loadtest", into / VENDORED / "loadtest", ignore=ignore)
     (into / VENDORED / "services").mkdir()
-    for lock in (SHIPPED / "services").glob("*.lock"):
-        shutil.copy(lock, into / VENDORED / "services")
+    for name in ("requirements.lock", "loadtest.lock", "install.sh"):
+        shutil.copy(SHIPPED / "services" / name, into / VENDORED / "services")

@@ -1,5 +1,6 @@
 """Runs one replica under gunicorn, or the server over stdio."""
 
+import asyncio
 import atexit
 import contextlib
 import gc
@@ -76,12 +77,24 @@ def calm_garbage_collector() -> None:
     gc.set_threshold(10_000)
 
 
-def check(spec: AppSpec, settings: Settings) -> None:
+def check(spec: AppSpec, settings: Settings, *, ping_redis: bool) -> None:
     """Raises what would keep a replica from starting."""
     from . import sdk
     from .app import App
 
     App(sdk.host(spec.load()), settings)
+    if ping_redis and settings.uses_redis:
+        asyncio.run(_ping_redis(settings))
+
+
+async def _ping_redis(settings: Settings) -> None:
+    from .link.link import Link
+
+    link = Link(settings)
+    pump = asyncio.create_task(link.run())
+    if not (await link.flush() or await link.flush()):  # the first may be spent on connecting
+        raise SetupError(f"MCP_REPLICAS_REDIS_URL: {link.fault}")
+    pump.cancel()
 
 
 def serve_stdio(spec: AppSpec) -> None:

@@ -5,8 +5,10 @@ def test_init_writes_the_single_copies_for_the_users_server_and_overwrites_nothi
     folder = stack.folder
     (folder / "shop.py").write_text("")
     (folder / "Makefile").write_text("mine")
+    (folder / ".dockerignore").write_text("mine")
     assert "kept  Makefile" in stack.cli("init", "shop.py:app").stdout
     assert (folder / "Makefile").read_text() == "mine"
+    assert {"mine", "**/.env"} <= set((folder / "services/Dockerfile.dockerignore").read_text().split())
     for name in ("nginx/nginx.conf", "services/redis.sh", "deploy/kubernetes/base/replica.yaml"):
         assert (folder / name).read_text() == (ROOT / name).read_text()
     assert "${APP:-shop.py:app}" in (folder / "docker-compose.yml").read_text()

@@ -1,10 +1,15 @@
 """up, loadtest, switching, scale, rollout and down, on each runtime."""
 
+import secrets
+import shutil
+
 import psutil
 import pytest
 
 from tests.support.caller import Caller
+from tests.support.docs import ROOT
 from tests.support.processes import eventually
+from tests.support.stack import RunningStack, require
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -19,7 +24,17 @@ mcp = MCPServer("versioned")
 def about() -> list[str]:
     return [VERSION, os.environ["GREETING"]]
 """
-AWKWARD = 'it\'s "a" $HOME `id` 100% \\ # é'
+PACKAGED = """
+[build-system]
+requires = ["setuptools"]
+[project]
+name = "shop"
+version = "1"
+dependencies = ["mcp-replicas"]
+[tool.setuptools]
+py-modules = ["server"]
+"""
+AWKWARD = 'it\'s "a" ${HOME} $HOME `id` 100% \\ # é'
 
 
 def count(stack):
@@ -115,3 +130,37 @@ def test_a_replica_whose_master_is_killed_comes_back(stack):
     eventually(lambda: not any(worker.is_running() and worker.status() != "zombie" for worker in workers))
     eventually(lambda: all(process["healthy"] for process in stack.status()["processes"]))
     assert count(stack) == 2
+
+
+def test_a_stack_whose_folder_was_renamed_can_be_stopped_and_keeps_its_data(stack):
+    (folder := stack.folder / "old").mkdir()
+    stack.folder = folder
+    stack.up("--replicas", 1)
+    assert count(stack) == 1
+    stack.folder = folder.rename(folder.with_name("new name"))
+    stack.cli("down")
+    stack.up("--replicas", 1)
+    assert count(stack) == 2
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_project_under_the_same_name_is_another_stack(tmp_path):
+    require("docker")
+    name = f"shop-{secrets.token_hex(4)}"
+    (folder := tmp_path / "original" / name).mkdir(parents=True)
+    shutil.copy(ROOT / "services/counter/server.py", folder)
+    (folder / "pyproject.toml").write_text(PACKAGED)
+    original = RunningStack(folder)
+    original.cli("init")
+    try:
+        original.up("--replicas", 1, runtime="docker")
+        assert count(original) == 1
+        copy = RunningStack(shutil.copytree(folder, tmp_path / "copy" / name))
+        try:
+            copy.up("--replicas", 1, runtime="docker")
+            assert count(copy) == 1
+        finally:
+            copy.cli("down", "--wipe")
+        assert count(original) == 2
+    finally:
+        original.cli("down", "--wipe")

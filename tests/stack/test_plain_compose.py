@@ -13,7 +13,7 @@ from tests.support.caller import LEGACY, Caller
 from tests.support.docs import ROOT, files_in, section
 from tests.support.processes import eventually
 from tests.support.repository import copy_repository
-from tests.support.stack import require
+from tests.support.stack import RunningStack, require
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -37,6 +37,7 @@ def test_plain_compose_runs_hardened_scales_verifies_and_never_mixes_profiles(tm
         compose("up", "--wait")
         assert len(answering()) == 3 and Caller(url).value("counter")["count"] == 1
         assert "PASS" in compose("run", "--rm", "loadtest").stdout
+        assert RunningStack(folder).status()["url"] == url
 
         containers = json.loads(subprocess.check_output(["docker", "inspect", *compose("ps", "-q").stdout.split()]))
         assert len(containers) == 5

@@ -5,7 +5,10 @@ import subprocess
 
 import pytest
 
+from mcp_replicas.stack.ports import free_port
+from tests.support.caller import Caller
 from tests.support.docs import ROOT
+from tests.support.processes import Redis
 
 NO_ENGINE = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
 
@@ -46,3 +49,24 @@ def test_make_passes_text_on_as_text(tmp_path):
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert printed.splitlines() == ["up", "--port", "1", "--", app]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "line", ['MCP_REPLICAS_TOKENS="old,new', "MCP_REPLICAS_TOKENS: abc", "MCP_REPLICAS_TOKENS=${NOT_SET_ANYWHERE}"]
+)
+def test_a_line_of_env_that_cannot_be_read_is_never_skipped(stack, line):
+    (stack.folder / ".env").write_text(f"A=1\n\n{line}\n")
+    assert ".env, line 3" in stack.up(check=False).stderr
+
+
+def test_an_outside_redis_serves_and_a_wrong_or_evicting_one_does_not_take_the_stack_down(stack):
+    with (
+        Redis(stack.folder) as outside,
+        Redis(stack.folder, "--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru") as evicting,
+    ):
+        stack.up("--replicas", 1, env={"MCP_REPLICAS_REDIS_URL": outside.url})
+        for url, cause in ((evicting.url, "noeviction"), (f"redis://127.0.0.1:{free_port()}", "connecting")):
+            assert cause in stack.up(env={"MCP_REPLICAS_REDIS_URL": url}, check=False).stderr
+        assert Caller(stack.url).value("counter")["count"] == 1
+        assert outside.client.get("mcpr1:{default}:counter:default") == b"1"
+        assert [process["role"] for process in stack.status()["processes"]] == ["nginx", "replica"]

@@ -16,6 +16,10 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except SetupError as error:
             raise click.ClickException(str(error)) from None
+        except OSError as error:
+            if ctx.invoked_subcommand == "serve" or not error.filename:
+                raise
+            raise click.ClickException(f"{error.filename}: {error.strerror}") from None
         except ModuleNotFoundError as error:
             if ctx.invoked_subcommand == "serve" or error.name not in _STACK_EXTRA:
                 raise

@@ -12,7 +12,8 @@ import click
 @click.option("--port", default=8000, type=click.IntRange(1, 65535))
 @click.option("--stdio", is_flag=True, help="Serve one client over stdin and stdout.")
 @click.option("--check", is_flag=True, help="Only load the server and the settings.")
-def serve(app: str | None, host: str, port: int, stdio: bool, check: bool) -> None:
+@click.option("--ping-redis", is_flag=True, help="With --check, also reach Redis.")
+def serve(app: str | None, host: str, port: int, stdio: bool, check: bool, ping_redis: bool) -> None:
     """Run one replica of APP (path/server.py:mcp or module:mcp; default: the counter)."""
     from .. import kit
     from .. import serve as serving
@@ -26,6 +27,6 @@ def serve(app: str | None, host: str, port: int, stdio: bool, check: bool) -> No
     if stdio:
         serving.serve_stdio(spec)
     elif check:
-        serving.check(spec, settings)
+        serving.check(spec, settings, ping_redis=ping_redis)
     else:
         serving.serve_http(spec, settings, host, port)

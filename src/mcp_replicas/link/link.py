@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import re
 import secrets
 from collections import deque
 from collections.abc import Callable
@@ -115,7 +116,10 @@ class Link:
 
     async def _connect(self) -> AbstractConnection:
         self._connection = connection = await self.address.connect()
-        await exchange(connection, [pack_command(("SCRIPT", "LOAD", source)) for source in self._sources])
+        scripts = [pack_command(("SCRIPT", "LOAD", source)) for source in self._sources]
+        memory, *_ = await exchange(connection, [pack_command(("INFO", "memory")), *scripts])
+        if isinstance(memory, bytes) and not re.search(rb"maxmemory:0\r|maxmemory_policy:noeviction", memory):
+            raise exceptions.ConnectionError("it may evict counts: set its maxmemory-policy to noeviction")
         return connection
 
     async def _send_batch(self, connection: AbstractConnection) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from dotenv import dotenv_values
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from ..errors import SetupError
 from ..settings import PREFIX, Profile, Settings, is_loopback
+from . import env_file
 from .project import Project
 
 STATE = ".mcp-replicas"
@@ -29,14 +29,22 @@ class Deployment(BaseModel):
     ha: bool = False
     variables: dict[str, str] = {}  # the shell's settings, so that a rollout from another shell keeps them
     environment: dict[str, str] = {}  # the replicas'
-    code: str = ""  # the project's fingerprint
+    code: str = ""  # the project's two fingerprints
+    dependencies: str = ""
+    compose_project: str = ""
 
     @classmethod
     def load(cls, folder: Path) -> "Deployment | None":
         file = folder / STATE / "stack.json"
-        return (
-            cls.model_validate_json(file.read_bytes()).model_copy(update={"folder": folder}) if file.exists() else None
-        )
+        try:
+            saved = cls.model_validate_json(file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            raise SetupError(f"{file} is damaged. Delete it, then run `down`: the data is not in it.") from None
+        if saved.folder != folder and (saved.folder / STATE).exists():
+            saved.compose_project = ""  # this is a copy, and that stack is the original's
+        return saved.model_copy(update={"folder": folder})
 
     def save(self) -> None:
         write_private(self.state / "stack.json", self.model_dump_json(indent=2))
@@ -45,21 +53,22 @@ class Deployment(BaseModel):
     def state(self) -> Path:
         return state_folder(self.folder)
 
-    def refreshed(self, variables: Mapping[str, str]) -> "Deployment":
+    def refreshed(self, variables: Mapping[str, str], asked_profile: Profile | None) -> "Deployment":
         """With the project's .env as it is now, under the shell's `variables`, under what `up` was told."""
         values = {f"{PREFIX}WORKERS": str(DEFAULT_WORKERS)}
         for file in dict.fromkeys((self.project.root / ".env", self.folder / ".env")):
-            try:
-                values |= _present(dotenv_values(file, encoding="utf-8-sig"))
-            except UnicodeDecodeError:
-                raise SetupError(f"{file} is not UTF-8") from None
-        values |= {**variables, f"{PREFIX}PROFILE": self.profile}
-        if self.profile == "sticky":
+            values |= _present(env_file.read(file))
+        values |= variables
+        profile = asked_profile or Settings.read({name: values.get(name, "") for name in [f"{PREFIX}PROFILE"]}).profile
+        values[f"{PREFIX}PROFILE"] = profile
+        if profile == "sticky":
             values[f"{PREFIX}WORKERS"] = "1"
         values.pop(f"{PREFIX}REPLICA", None)  # each has its own
         Settings.read(values)
-        code = self.project.fingerprint()
-        return self.model_copy(update={"variables": dict(variables), "environment": values, "code": code})
+        prints = {"code": self.project.fingerprint(), "dependencies": self.project.dependency_fingerprint()}
+        return self.model_copy(
+            update={"profile": profile, "variables": dict(variables), "environment": values, **prints}
+        )
 
     @property
     def settings(self) -> Settings:
@@ -113,10 +122,8 @@ def write_private(file: Path, text: str) -> None:
     draft.replace(file)
 
 
-def _present(values: Mapping[str, str | None]) -> dict[str, str]:
+def _present(values: Mapping[str, str]) -> dict[str, str]:
     """Settings get their proper case, and an empty one counts as unset."""
     settings = {name.upper(): value for name, value in values.items() if name.upper().startswith(PREFIX) and value}
-    others = {
-        name: value for name, value in values.items() if not name.upper().startswith(PREFIX) and value is not None
-    }
+    others = {name: value for name, value in values.items() if not name.upper().startswith(PREFIX)}
     return others | settings

@@ -1,8 +1,6 @@
 """The stack on Docker Compose."""
 
 import contextlib
-import hashlib
-import json
 import os
 import re
 import shutil
@@ -14,6 +12,7 @@ from typing import Any, Literal
 
 from .. import kit
 from ..settings import PREFIX, PROFILES
+from . import compose_project
 from .deployment import Deployment, write_private
 from .runtime import Process, Role, probe, run
 from .supervisor import without_settings
@@ -36,16 +35,14 @@ class Docker:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._state = deployment.state
-        folder = deployment.folder
-        # Beside a compose file, the name that plain `docker compose` would use, so both see one stack.
-        name = re.sub(r"[^a-z0-9_-]", "", folder.name.lower()).lstrip("_-")
-        unique = f"mcp-replicas-{name}-{hashlib.sha256(bytes(folder)).hexdigest()[:6]}"
-        self.project = os.environ.get("COMPOSE_PROJECT_NAME") or (name if name and kit.is_in(folder) else unique)
+        deployment.compose_project = deployment.compose_project or compose_project.choose_name(deployment.folder)
+        self.project = deployment.compose_project
         self._image = f"{self.project}-{deployment.profile}"
 
     def prepare(self) -> None:
         print("Building the image", file=sys.stderr)
         probe(["docker", "tag", self._image, f"{self._image}:previous"])
+        compose_project.mark(self.project, self._deployment.folder)
         self._stage()
         self._compose("Could not build the image", "build", self._deployment.profile)
 
@@ -61,17 +58,14 @@ class Docker:
                 (context / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, context / relative)
         kit.vendor(context)
-        ignored = [
-            file.read_text() for file in (kit.SHIPPED / ".dockerignore", context / ".dockerignore") if file.exists()
-        ]
-        (context / ".dockerignore").write_text("\n".join([*ignored, f"!{kit.VENDORED}"]))
+        (context / ".dockerignore").write_text(kit.ignore_rules(context))
 
     def undo_prepare(self) -> None:
         probe(["docker", "tag", f"{self._image}:previous", self._image])
 
-    def check_app(self) -> None:
+    def check_app(self, *options: str) -> None:
         app = self._deployment.project.app
-        self._compose("The server cannot start", "run", "--rm", "--no-deps", self._deployment.profile, app, "--check")
+        self._compose("The server cannot start", "run", "--rm", "--no-deps", self._deployment.profile, app, *options)
 
     def start_redis(self, names: Sequence[str]) -> None:
         self._compose("Could not generate the secrets", "run", "--rm", "secrets")
@@ -101,14 +95,11 @@ class Docker:
 
     def down(self, *, wipe: bool) -> None:
         self._compose("Could not stop the stack", "--profile", "*", "down", *(["--volumes"] if wipe else []))
+        if wipe:
+            self.erase(["owner"])
 
     def processes(self) -> list[Process]:
-        labels = [f"com.docker.compose.project={self.project}", "com.docker.compose.oneoff=False"]
-        filters = [f"--filter=label={label}" for label in labels]
-        ids = run(["docker", "ps", "--all", "--quiet", *filters], "Docker does not answer").split()
-        # Not `run`: a container may be gone by now, and the others are still listed.
-        listing = subprocess.run(["docker", "inspect", *ids], capture_output=True).stdout if ids else b"[]"
-        containers = sorted(json.loads(listing), key=lambda container: container["Created"])
+        containers = compose_project.containers("project", self.project)
         return [process for container in containers if (process := self._describe(container))]
 
     def fetch(self, replica: Process, path: Literal["/readyz", "/metrics"]) -> str:
@@ -150,7 +141,7 @@ class Docker:
         run(["docker", "start", process.handle], f"Could not start {process.name}")
 
     def _describe(self, container: dict[str, Any]) -> Process | None:
-        service, state = container["Config"]["Labels"]["com.docker.compose.service"], container["State"]
+        service, state = compose_project.label_of(container, "service"), container["State"]
         roles: tuple[Role, ...] = ("nginx", "redis", "sentinel")
         role = "replica" if service in PROFILES else next((role for role in roles if service.startswith(role)), None)
         if role is None:
@@ -171,7 +162,7 @@ class Docker:
     def _command(self) -> list[str]:
         deployment = self._deployment
         file = kit.locate(deployment.folder, "docker-compose.yml")
-        files = [path for path in (file, file.with_suffix(".override.yml")) if path.exists()]
+        files = [path for path in (file, *map(file.with_suffix, (".override.yml", ".override.yaml"))) if path.exists()]
         profiles = [deployment.profile, *(["ha"] if deployment.ha else [])]
         options = [*(f"--file={path}" for path in files), *(f"--profile={profile}" for profile in profiles)]
         return ["docker", "compose", f"--project-name={self.project}", f"--env-file={os.devnull}", *options]

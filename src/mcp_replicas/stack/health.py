@@ -67,6 +67,7 @@ class Health:
         lines = self._runtime.log_of(process).splitlines()
         plain = [line for line in lines if not line.startswith("{") and "[INFO]" not in line]
         # A replica's first error is the cause, and those after it are gunicorn giving up.
+        plain = [line.removeprefix("Error: ") for line in plain]
         shown = next(filter(None, map(_error_in, lines)), plain)[-15:]
         return SetupError("\n".join([f"{process.name} {what}:", *shown]).removesuffix(":"))
 

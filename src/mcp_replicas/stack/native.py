@@ -26,6 +26,7 @@ from .ports import free_port
 from .runtime import PROBE_SECONDS, REDIS_NODES, SENTINELS, Process, Role, run
 from .supervisor import Supervisor, without_settings
 
+_LOCK = kit.SHIPPED / "services/requirements.lock"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -44,35 +45,32 @@ class Native:
         programs.find("redis-server")
         self._secrets.mkdir(parents=True, exist_ok=True)
         run(["sh", self._redis_script, "secrets"], "Could not generate the secrets", cwd=self._secrets)
-        if dependencies := self._deployment.project.dependencies:
-            self._install(dependencies)
+        if self._deployment.dependencies and not (self._venv / "complete").exists():
+            self._install()
 
-    def _install(self, dependencies: Path) -> None:
-        """As the Dockerfile does: the locked versions first, then the server's own on top."""
-        venv, lock = self._state / "venv", kit.SHIPPED / "services/requirements.lock"
-        wanted = hashlib.sha256(dependencies.read_bytes() + lock.read_bytes() + bytes(kit.PACKAGE)).hexdigest()
-        if (venv / wanted).exists():
-            return
-        print(f"Installing {dependencies}", file=sys.stderr)
-        uv, failure = find_uv_bin(), f"Could not install {dependencies}"
-        run([uv, "venv", "--allow-existing", "--python", sys.executable, venv], failure)
-        (venv / "excluded").write_text("mcp-replicas")
-        for file in (lock, dependencies):
-            options = ["--compile-bytecode", "--python", str(venv), "--excludes", str(venv / "excluded")]
-            run([uv, "pip", "install", *options, "--requirement", file], failure, cwd=dependencies.parent)
-        library = next(venv.glob("lib/*/site-packages")) / "mcp_replicas"
-        library.unlink(missing_ok=True)
-        library.symlink_to(kit.PACKAGE)
-        for earlier in venv.glob("?" * len(wanted)):
-            earlier.unlink()
-        (venv / wanted).touch()
+    @property
+    def _venv(self) -> Path:
+        """One for each set of dependencies, so that a failed install leaves running replicas as they were."""
+        library = hashlib.sha256(_LOCK.read_bytes() + bytes(kit.PACKAGE)).hexdigest()[:8]
+        return self._state / "venvs" / f"{self._deployment.dependencies}-{library}"
+
+    def _install(self) -> None:
+        project, uv = self._deployment.project, find_uv_bin()
+        print(f"Installing {project.dependencies}", file=sys.stderr)
+        failure = f"Could not install {project.dependencies}"
+        env = os.environ | {"UV": uv, "UV_PYTHON": str(self._venv), "UV_COMPILE_BYTECODE": "1"}
+        run([uv, "venv", "--clear", "--python", sys.executable, self._venv], failure)
+        run([uv, "pip", "install", "--requirement", _LOCK], failure, env=env)
+        run(["sh", _LOCK.with_name("install.sh")], failure, env=env, cwd=project.root)
+        (next(self._venv.glob("lib/*/site-packages")) / "mcp_replicas").symlink_to(kit.PACKAGE)
+        (self._venv / "complete").touch()
 
     def undo_prepare(self) -> None:
         """Local replicas run the project's folder as it is."""
 
-    def check_app(self) -> None:
+    def check_app(self, *options: str) -> None:
         env = without_settings() | self._replica_environment()
-        run([*self._serve(), "--check"], "The server cannot start", env=env, cwd=self._deployment.project.root)
+        run([*self._serve(), *options], "The server cannot start", env=env, cwd=self._deployment.project.root)
 
     def start_redis(self, names: Sequence[str]) -> None:
         running = self._supervisor.programs()
@@ -119,6 +117,8 @@ class Native:
 
     def down(self, *, wipe: bool) -> None:
         self._supervisor.shut_down()
+        for venv in {*self._state.glob("venvs/*")} - {self._venv}:
+            shutil.rmtree(venv)
         if wipe:
             shutil.rmtree(self._data, ignore_errors=True)
 
@@ -169,7 +169,7 @@ class Native:
 
     def _serve(self) -> list[str]:
         project = self._deployment.project
-        python = self._state / "venv/bin/python" if project.dependencies else sys.executable
+        python = self._venv / "bin/python" if self._deployment.dependencies else sys.executable
         return [str(python), "-P", "-m", "mcp_replicas", "serve", project.app]
 
     def _replica_environment(self) -> dict[str, str]:

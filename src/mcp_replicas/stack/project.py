@@ -41,12 +41,19 @@ class Project:
             folders[:] = sorted(
                 name for name in folders if name not in _NOT_SOURCE and not Path(folder, name, "pyvenv.cfg").exists()
             )
+            if folder == str(self.root) and "reports" in folders:  # the load test's
+                folders.remove("reports")
             yield from (path for name in sorted(names) if (path := Path(folder, name)).is_file())
 
     def fingerprint(self) -> str:
-        """Changes when the code does."""
-        code = [file for file in self.files() if file.suffix == ".py" or file.name in _DEPENDENCY_FILES]
-        return hashlib.sha256(repr([(file, file.stat().st_mtime_ns) for file in code]).encode()).hexdigest()
+        """Changes when any file does."""
+        return hashlib.sha256(repr([(file, file.stat().st_mtime_ns) for file in self.files()]).encode()).hexdigest()
+
+    def dependency_fingerprint(self) -> str:
+        """Empty if there are none. Covers the files that a requirements.txt usually includes."""
+        files = [*self.root.glob("pyproject.toml"), *self.root.glob("*.txt"), *self.root.glob("requirements/*")]
+        texts = [file.read_bytes() for file in sorted(files) if file.is_file()]
+        return hashlib.sha256(b"".join(texts)).hexdigest()[:16] if self.dependencies else ""
 
 
 def _dependency_file(folder: Path) -> Path | None:

@@ -32,8 +32,8 @@ class Runtime(Protocol):
     def undo_prepare(self) -> None:
         """After a failed rollout, makes later replicas like those still running, where the runtime can."""
 
-    def check_app(self) -> None:
-        """Loads the server once, without touching what runs."""
+    def check_app(self, *options: str) -> None:
+        """Runs `serve` with options that only check, without touching what runs."""
 
     def start_redis(self, names: Sequence[str]) -> None:
         """Those of `REDIS_NODES` and `SENTINELS` that are not running. Generates the secrets first."""
@@ -80,7 +80,7 @@ def run(
 ) -> str:
     done = subprocess.run(command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
-        lines = (done.stdout + done.stderr).strip().splitlines()
+        lines = [line.removeprefix("Error: ") for line in (done.stdout + done.stderr).strip().splitlines()]
         raise SetupError("\n".join([f"{failure}:", *lines[-25:]]))
     return done.stdout
 

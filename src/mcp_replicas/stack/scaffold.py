@@ -36,8 +36,13 @@ def write(folder: Path, app: str) -> Iterator[tuple[str, bool]]:
         "ARG LIBRARY=.": f"ARG LIBRARY={kit.VENDORED}",
         'CMD ["server.py:mcp"': f'CMD ["{project.app}"',
     }
-    for name in _FILES:
-        target, text = folder / name, (kit.SHIPPED / name).read_text()
+    texts = {name: (kit.SHIPPED / name).read_text() for name in _FILES}
+    own_rules = folder / ".dockerignore"
+    if own_rules.is_file() and not set(texts[".dockerignore"].split()) <= set(own_rules.read_text().split()):
+        # Docker prefers this file. Without our rules, .env and keys would go into the image.
+        texts["services/Dockerfile.dockerignore"] = kit.ignore_rules(folder)
+    for name, text in texts.items():
+        target = folder / name
         for shipped, own in defaults.items():
             text = text.replace(shipped, own)
         is_new = not (target.exists() or target.is_symlink())

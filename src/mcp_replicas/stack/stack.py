@@ -3,19 +3,21 @@
 import contextlib
 import fcntl
 import shutil
-import ssl
+import signal
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from .. import kit
 from ..errors import SetupError
 from ..settings import PREFIX
-from . import docker, high_availability
+from . import certificate, compose_project, docker, high_availability
 from .deployment import Deployment, RuntimeName, shell_settings, state_folder
 from .health import Health
 from .native import Native
 from .ports import require_free
+from .project import Project
 from .runtime import REDIS_NODES, SENTINELS, Process, Role, Runtime
 
 # For nginx to learn of a new replica: Docker's DNS is asked each second, and a reloaded nginx's old
@@ -33,7 +35,7 @@ class Stack:
 
     @classmethod
     def running(cls, folder: Path) -> "Stack":
-        deployment = Deployment.load(folder)
+        deployment = last_deployment(folder)
         if deployment is None or not (stack := cls(deployment)).runtime.processes():
             raise SetupError("No stack is up in this folder. Start one with `make up` or `mcp-replicas up`.")
         return stack
@@ -52,11 +54,11 @@ class Stack:
             raise SetupError(f"HA=1 runs the bundled Redis: unset it or {PREFIX}REDIS_URL")
         if not (before and before.of("nginx") and before.deployment.port == deployment.port):
             require_free(deployment.settings.bind, deployment.port)
-        self._check_certificate()
+        certificate.check(deployment)
         self.runtime.prepare()
         if before and was_up and before.deployment.runtime == deployment.runtime:
             with self._undoing_prepare():
-                self.runtime.check_app()
+                self.runtime.check_app("--check", *([] if deployment.has_own_redis else ["--ping-redis"]))
         try:
             if before:
                 before._make_way_for(deployment)
@@ -67,10 +69,8 @@ class Stack:
             raise
 
     def _is_same_as(self, other: "Stack") -> bool:
-        certificate = self.deployment.settings.tls_cert
-        is_renewed = certificate and self._read(certificate) != self._read(self.deployment.state / "tls/tls.crt")
         mine, theirs = (stack.deployment.model_dump(exclude={"replicas"}) for stack in (self, other))
-        return mine == theirs and not is_renewed and bool(self.of("nginx"))
+        return mine == theirs and certificate.is_installed(self.deployment) and bool(self.of("nginx"))
 
     def _make_way_for(self, new: Deployment) -> None:
         old = self.deployment
@@ -82,8 +82,7 @@ class Stack:
             self.down()
 
     def _start(self) -> None:
-        self._remove("replica", "nginx")  # those of a plain `docker compose up`
-        self._install_certificate()
+        certificate.install(self.deployment)
         self._start_redis()
         self._add_replicas(self.deployment.replicas)
         self.runtime.start_nginx()
@@ -102,8 +101,10 @@ class Stack:
         self._remove(*_STOP_ORDER)
         self.runtime.down(wipe=wipe)
         if wipe:
-            self.deployment.ha = False
-            self.deployment.save()
+            update = {"ha": False, "variables": {}, "environment": {}}
+            self.deployment.model_copy(update=update).save()
+            (self.deployment.state / "replica.env").unlink(missing_ok=True)
+            shutil.rmtree(self.deployment.state / "tls", ignore_errors=True)
 
     def scale(self, count: int) -> None:
         replicas = self.of("replica")
@@ -119,7 +120,9 @@ class Stack:
     def rollout(self) -> "Stack":
         """Starts each new replica before an old one leaves, so capacity never drops."""
         old = self.deployment
-        new = Stack(old.refreshed(old.variables | shell_settings()))
+        new = Stack(old.refreshed(old.variables | shell_settings(), old.profile))
+        if old.settings.has_auth and not new.deployment.settings.has_auth:
+            raise SetupError("This rollout would turn auth off. If you mean that, use `up`.")
         for name in ("bind", "tls_cert", "tls_key", "replica_timeout", "redis_url"):
             if getattr(old.settings, name) != getattr(new.deployment.settings, name):
                 raise SetupError(f"{PREFIX}{name.upper()} has changed, which needs `up`, not a rollout")
@@ -164,30 +167,18 @@ class Stack:
             self.runtime.undo_prepare()
             raise
 
-    def _check_certificate(self) -> None:
-        settings, folder = self.deployment.settings, self.deployment.folder
-        if settings.tls_cert and settings.tls_key:
-            try:
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-                context.load_cert_chain(folder / settings.tls_cert, folder / settings.tls_key, password="")
-            except OSError as error:
-                files = f"{settings.tls_cert} and {settings.tls_key}"
-                raise SetupError(f"{files} are not a PEM certificate and its unencrypted key: {error}") from None
 
-    def _install_certificate(self) -> None:
-        """Readable by nginx's user in a container. The state folder around it is private."""
-        settings, tls = self.deployment.settings, self.deployment.state / "tls"
-        shutil.rmtree(tls, ignore_errors=True)
-        tls.mkdir()
-        tls.chmod(0o755)
-        for name, source in (("tls.crt", settings.tls_cert), ("tls.key", settings.tls_key)):
-            if source:
-                (tls / name).write_bytes(self._read(source))
-                (tls / name).chmod(0o644)
-
-    def _read(self, file: Path) -> bytes:
-        path = self.deployment.folder / file
-        return path.read_bytes() if path.is_file() else b""
+def last_deployment(folder: Path) -> Deployment | None:
+    """What `up` was last told here, corrected by what plain `docker compose` has started since."""
+    saved = Deployment.load(folder)
+    if not kit.is_in(folder) or (saved and saved.runtime == "native") or not docker.engine_answers():
+        return saved
+    if not (running := compose_project.as_running(folder)):
+        return saved
+    if saved is None:
+        project = Project.of(kit.default_app(folder), folder)
+        saved = Deployment(folder=folder, runtime="docker", project=project).refreshed({}, running.get("profile"))
+    return saved.model_copy(update=running)
 
 
 def choose_runtime(asked: RuntimeName | None, before: Deployment | None) -> RuntimeName:
@@ -206,7 +197,9 @@ def choose_runtime(asked: RuntimeName | None, before: Deployment | None) -> Runt
 
 @contextlib.contextmanager
 def exclusively(folder: Path) -> Iterator[None]:
-    """One command at a time changes a folder's stack."""
+    """One command at a time changes a folder's stack, and cleans up on SIGTERM as on Ctrl-C."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     with (state_folder(folder) / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

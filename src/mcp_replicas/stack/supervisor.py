@@ -1,5 +1,6 @@
 """A private supervisord, whose programs come and go while it runs."""
 
+import contextlib
 import hashlib
 import os
 import shlex
@@ -97,13 +98,18 @@ class Supervisor:
             (self._state / "programs" / f"{name}.sh").unlink(missing_ok=True)
 
     def shut_down(self) -> None:
-        try:
-            daemon = psutil.Process(self._rpc.getPID())
-        except OSError:
-            return
-        daemon.terminate()
-        while self._socket.exists() and daemon.is_running():
-            time.sleep(_POLL)
+        if daemon := self._daemon():
+            daemon.terminate()
+            while self._daemon():
+                time.sleep(_POLL)
+
+    def _daemon(self) -> psutil.Process | None:
+        """By its pid file, which still holds when the folder was renamed or the socket is gone."""
+        with contextlib.suppress(OSError, ValueError, psutil.Error):
+            daemon = psutil.Process(int((self._state / "supervisord.pid").read_text()))
+            if "supervisor.supervisord" in daemon.cmdline() and self._state.samefile(daemon.cwd()):
+                return daemon
+        return None
 
     def log(self, name: str) -> Path:
         return self._state / "logs" / f"{name}.log"
@@ -115,6 +121,7 @@ class Supervisor:
             self._start_daemon()
 
     def _start_daemon(self) -> None:
+        self.shut_down()  # one that cannot be reached would run a second Redis on the same data
         (self._state / "logs").mkdir(exist_ok=True)
         for stale in (self._state / "programs").glob("*.conf"):
             stale.unlink()
