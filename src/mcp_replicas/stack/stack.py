@@ -117,7 +117,7 @@ class Stack:
         self.deployment.replicas = count
         self.deployment.save()
 
-    def rollout(self) -> "Stack":
+    def rollout(self) -> None:
         """Starts each new replica before an old one leaves, so capacity never drops."""
         old = self.deployment
         new = Stack(old.refreshed(old.variables | shell_settings(), old.profile))
@@ -135,7 +135,6 @@ class Stack:
                 new.runtime.rebalance()
                 print(f"Replaced {replica.name} ({number} of {len(replicas)})", file=sys.stderr)
         new.deployment.save()
-        return new
 
     def _add_replicas(self, count: int) -> None:
         """All of them, healthy, or none."""
