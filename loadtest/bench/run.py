@@ -1,14 +1,13 @@
 """Runs the suites and writes the reports."""
 
-import contextlib
 import os
 import platform
-import resource
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from mcp_replicas.errors import SetupError
+from mcp_replicas.serve import raise_open_file_limit
 
 from .bench import Bench
 from .report import write_reports
@@ -23,8 +22,7 @@ def main(suites: Sequence[str], runs: int, seconds: float, out: Path, only: str 
         raise SetupError(f"No such suite: {', '.join(sorted(unknown))}. There are {', '.join(SUITES)}.")
     find_wrk()
     out.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(ValueError):  # each stream is an open file, here and in the peers
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()  # the peers inherit it
     print(heading := conditions(runs, seconds), end="\n\n", flush=True)
     results: list[Result] = []
     for suite in dict.fromkeys(suites or SUITES):

@@ -18,7 +18,7 @@ from gunicorn.arbiter import Arbiter
 
 from .app_spec import AppSpec
 from .errors import SetupError
-from .settings import Settings
+from .settings import Settings, bracketed
 
 KEEP_ALIVE = 75  # longer than nginx's 60 s, so that nginx never reuses a connection that is being closed
 EXIT_SECONDS = 5  # after the grace, for the server's own lifespan to end
@@ -29,8 +29,7 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
     # Looking up a stopped container's name can hang for 10 s. With libuv's four threads, a few such
     # lookups of the old primary would keep a worker from finding the new one.
     os.environ.setdefault("UV_THREADPOOL_SIZE", "64")
-    with contextlib.suppress(ValueError):  # each stream is an open file, and the usual limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()
     # Imported before the fork, which saves each worker the time and the memory. The user's server is
     # imported after it, so that connections that it opens are not shared.
     from prometheus_client.multiprocess import mark_process_dead
@@ -40,9 +39,8 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
     from .uvicorn_worker import Worker
 
     mark_process_dead(os.getpid())  # type: ignore[no-untyped-call]
-    address = f"[{host}]" if ":" in host else host
     options = {
-        "bind": [f"{address}:{number}" for number in (port, settings.metrics_port) if number],
+        "bind": [f"{bracketed(host)}:{number}" for number in (port, settings.metrics_port) if number],
         "workers": settings.workers,
         "worker_class": Worker,
         "keepalive": KEEP_ALIVE,
@@ -69,6 +67,12 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
             return app
 
     Replica().run()
+
+
+def raise_open_file_limit() -> None:
+    """Each stream is an open file, and the usual limit is 1,024."""
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def calm_garbage_collector() -> None:

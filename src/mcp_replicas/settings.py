@@ -128,6 +128,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def bracketed(host: str) -> str:
+    """As it is written before a port."""
+    return f"[{host}]" if ":" in host else host
+
+
 def _describe(error: Mapping[str, Any]) -> str:
     """Never quotes the value, which may be a secret."""
     if not error["loc"]:

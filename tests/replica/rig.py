@@ -14,16 +14,12 @@ import httpx2
 
 from mcp_replicas.stack.ports import free_port
 from tests.support.caller import LEGACY, Caller
-from tests.support.processes import Process, Replica, eventually
+from tests.support.processes import Process, Replica, eventually, variables
 
 SERVERS = Path(__file__).with_name("servers")
 WORKSHOP = SERVERS / "workshop.py"
 PROXY_SECRET = "what-nginx-and-the-replicas-share"
 UNKNOWN, NOT_APPLIED = (-31001, "unknown"), (-31002, "not_applied")
-
-
-def variables(**settings):
-    return {f"MCP_REPLICAS_{name.upper()}": str(value) for name, value in settings.items()}
 
 
 class Uvicorn(Process):

@@ -14,6 +14,10 @@ from mcp_replicas.stack.ports import free_port
 from mcp_replicas.stack.programs import find
 
 
+def variables(**settings):
+    return {f"MCP_REPLICAS_{name.upper()}": str(value) for name, value in settings.items()}
+
+
 def eventually(condition, seconds=20):
     """Polls until `condition` returns something true, and returns that."""
     deadline = time.monotonic() + seconds
@@ -88,7 +92,7 @@ class Replica(Process):
         self.port = free_port()
         self.base = f"http://127.0.0.1:{self.port}"
         self.url = f"{self.base}/mcp"
-        env = {f"MCP_REPLICAS_{name.upper()}": str(value) for name, value in settings.items()} | {"TMPDIR": str(folder)}
+        env = variables(**settings) | {"TMPDIR": str(folder)}
         command = [sys.executable, "-m", "mcp_replicas", "serve", *([app] if app else []), "--port", self.port]
         super().__init__(command, folder / f"replica-{self.port}.log", env)
 

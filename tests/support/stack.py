@@ -11,6 +11,7 @@ import pytest
 from mcp_replicas.stack.docker import engine_answers
 from mcp_replicas.stack.ports import free_port
 from mcp_replicas.stack.stack import Stack
+from tests.support.processes import variables
 
 
 class RunningStack:
@@ -56,7 +57,7 @@ class RunningStack:
 def running_stack(folder, app=None, profile="stateless", replicas=3, runtime="native", ha=False, **settings):
     """Keyword arguments beyond these are settings: `grace=2` is MCP_REPLICAS_GRACE."""
     require(runtime)
-    stack = RunningStack(folder, {f"MCP_REPLICAS_{name.upper()}": str(value) for name, value in settings.items()})
+    stack = RunningStack(folder, variables(**settings))
     try:
         options = ["--profile", profile, "--replicas", replicas, *(["--ha"] if ha else []), *([app] if app else [])]
         stack.up(*options, runtime=runtime)

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from mcp_replicas.stack.deployment import without_settings
 from mcp_replicas.stack.ports import free_port
 from mcp_replicas.stack.runtime import run as run_program
-from mcp_replicas.stack.supervisor import without_settings
 
 from ...checker import check
 from ...history import ADD, Call, History

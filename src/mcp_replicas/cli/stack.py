@@ -57,12 +57,13 @@ def up(app: str | None, profile: Any, runtime: Any, **options: Any) -> None:
 @click.option("--wipe", is_flag=True, help="Also delete the data and the secrets.")
 def down(wipe: bool) -> None:
     """Stop the stack. Its data is kept."""
+    from ..stack.deployment import state_folder
     from ..stack.stack import Stack, exclusively, last_deployment
     from ..stack.supervisor import Supervisor
 
     with exclusively(folder := Path.cwd()):
         if (deployment := last_deployment(folder)) is None:
-            Supervisor(folder / ".mcp-replicas").shut_down()  # one whose stack.json is gone
+            Supervisor(state_folder(folder)).shut_down()  # one whose stack.json is gone
             click.echo("No stack is up in this folder.")
             return
         Stack(deployment).down(wipe=wipe)

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from ..errors import SetupError
-from ..settings import PREFIX, Profile, Settings, is_loopback
+from ..settings import PREFIX, Profile, Settings, bracketed, is_loopback
 from . import env_file
 from .project import Project
 
@@ -59,8 +59,8 @@ class Deployment(BaseModel):
         for file in dict.fromkeys((self.project.root / ".env", self.folder / ".env")):
             values |= _present(env_file.read(file))
         values |= variables
-        profile = asked_profile or Settings.read({name: values.get(name, "") for name in [f"{PREFIX}PROFILE"]}).profile
-        values[f"{PREFIX}PROFILE"] = profile
+        name = f"{PREFIX}PROFILE"
+        values[name] = profile = asked_profile or Settings.read({name: values.get(name, "")}).profile
         if profile == "sticky":
             values[f"{PREFIX}WORKERS"] = "1"
         values.pop(f"{PREFIX}REPLICA", None)  # each has its own
@@ -88,7 +88,7 @@ class Deployment(BaseModel):
         bind = {"0.0.0.0": "127.0.0.1", "::": "::1", "localhost": "127.0.0.1"}.get(
             self.settings.bind, self.settings.bind
         )
-        return f"[{bind}]" if ":" in bind else bind
+        return bracketed(bind)
 
     @property
     def url(self) -> str:
@@ -104,6 +104,10 @@ class Deployment(BaseModel):
 
 def shell_settings() -> dict[str, str]:
     return _present({name: value for name, value in os.environ.items() if name.upper().startswith(PREFIX)})
+
+
+def without_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
 
 
 def state_folder(folder: Path) -> Path:

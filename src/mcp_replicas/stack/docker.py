@@ -13,9 +13,8 @@ from typing import Any, Literal
 from .. import kit
 from ..settings import PREFIX, PROFILES
 from . import compose_project
-from .deployment import Deployment, write_private
+from .deployment import Deployment, without_settings, write_private
 from .runtime import Process, Role, probe, run
-from .supervisor import without_settings
 
 _PORTS: dict[Role, int] = {"replica": 8000, "redis": 6379, "sentinel": 26379}
 _FREEZING: dict[int, list[str]] = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}

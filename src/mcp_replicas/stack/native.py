@@ -19,12 +19,12 @@ import psutil
 from uv import find_uv_bin
 
 from .. import kit
-from ..settings import PREFIX
+from ..settings import PREFIX, bracketed
 from . import programs
-from .deployment import Deployment, write_private
+from .deployment import Deployment, without_settings, write_private
 from .ports import free_port
 from .runtime import PROBE_SECONDS, REDIS_NODES, SENTINELS, Process, Role, run
-from .supervisor import Supervisor, without_settings
+from .supervisor import Supervisor
 
 _LOCK = kit.SHIPPED / "services/requirements.lock"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -197,7 +197,7 @@ class Native:
             "NGINX_BINARY": str(programs.find("nginx")),
             "RUN_DIR": str(self._state / "nginx"),
             "TLS_DIR": str(self._state / "tls"),
-            "LISTEN": f"{f'[{bind}]' if ':' in bind else bind}:{deployment.port}",
+            "LISTEN": f"{bracketed(bind)}:{deployment.port}",
             "UPSTREAM": " ".join(replica.address for replica in self._of("replica")),
             "PROXY_SECRET_FILE": str(self._secrets / "proxy-secret"),
             "REPLICA_TIMEOUT": str(deployment.settings.replica_timeout),

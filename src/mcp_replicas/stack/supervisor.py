@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import shlex
 import sys
 import time
@@ -14,8 +13,7 @@ from typing import Any
 import psutil
 from supervisor.xmlrpc import SupervisorTransport
 
-from ..settings import PREFIX
-from .deployment import write_private
+from .deployment import without_settings, write_private
 from .ports import private_folder
 from .runtime import run
 
@@ -129,7 +127,3 @@ class Supervisor:
         write_private(self._state / "supervisord.conf", _CONFIG.format(socket=self._socket))
         command = [sys.executable, "-m", "supervisor.supervisord", "--configuration", "supervisord.conf"]
         run(command, "supervisord did not start", env=without_settings(), cwd=self._state)
-
-
-def without_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
