@@ -189,6 +189,8 @@ class Native:
             "BIND": "127.0.0.1",
             "PORT": str(self._port(name)),
             "PRIMARY": f"127.0.0.1 {self._port(REDIS_NODES[0])}",
+            "NODES": " ".join(map(self._address, REDIS_NODES if self._deployment.ha else ())),
+            "SENTINELS": " ".join(map(self._address, SENTINELS if self._deployment.ha else ())),
         }
 
     def _write_nginx(self) -> Path:
