@@ -32,6 +32,7 @@ class Call:
     attempt can write after the record that would have stopped it has gone.
     """
 
+    caller = ""  # whose quotas it uses: the principal, or without auth the client's address
     claimant = ""  # this attempt's name, `<worker>.<number>`, if it claims the call
     effects = 0  # how many of its steps may have taken effect
     may_be_retried = False  # by nginx

@@ -18,6 +18,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from .. import metrics
 from ..outcomes import OutcomeUnknown, Unavailable
+from ..quota import SHARE
 from ..settings import Settings
 from .address import Address
 
@@ -63,8 +64,8 @@ class Link:
         self.timeout = settings.redis_timeout
         self._acks = int(bool(self.address.sentinels)) if settings.redis_acks is None else settings.redis_acks
         self._constants = (
-            f"local PREFIX, RECORD_MS, RECORD_BYTES, RESULT_BYTES = '{self.prefix}', "
-            f"{settings.record_seconds * 1000}, {settings.record_bytes}, {settings.result_bytes}\n"
+            f"local PREFIX, RECORD_MS, RECORD_BYTES, RESULT_BYTES, SHARE = '{self.prefix}', "
+            f"{settings.record_seconds * 1000}, {settings.record_bytes}, {settings.result_bytes}, {SHARE}\n"
         )
         self._sources: list[str] = []
         self._queue: deque[_Command] = deque()

@@ -17,6 +17,46 @@ local function afford(budget, amount, limit, lifetime)
   return true
 end
 
+-- How callers share a limit: the rule of quota.py.
+local function has_room(held, total, amount, limit)
+  return total + amount <= limit and held < SHARE * (limit - total)
+end
+
+-- A quota limits things that live `lifetime` ms. Its use is counted in a hash for all callers and in one for each,
+-- by the period in which a thing was made. A period is forgotten once everything made in it has expired.
+local PERIODS = 16
+
+local function quota_keys(quota, caller) return PREFIX .. 'quota:' .. quota, PREFIX .. 'quota:' .. quota .. ':' .. caller end
+
+-- A period is named by the time at which it is forgotten.
+local function current_period(lifetime)
+  local length = math.ceil(lifetime / PERIODS)
+  return string.format('%d', now - now % length + length + lifetime)
+end
+
+local function quota_used(key)
+  local periods, used = redis.call('HGETALL', key), 0
+  for i = 1, #periods, 2 do
+    if tonumber(periods[i]) > now then used = used + periods[i + 1] else redis.call('HDEL', key, periods[i]) end
+  end
+  return used
+end
+
+-- A negative amount gives back what was taken in that period.
+local function charge_quota(quota, caller, amount, period)
+  for _, key in ipairs({quota_keys(quota, caller)}) do
+    if redis.call('HINCRBY', key, period, amount) == amount then keep(key, period) end
+  end
+end
+
+-- Whether `caller` had room for `amount`. It is given back by itself after `lifetime`.
+local function take_quota(quota, caller, amount, limit, lifetime)
+  local all, own = quota_keys(quota, caller)
+  if not has_room(quota_used(own), quota_used(all), amount, limit) then return false end
+  charge_quota(quota, caller, amount, current_period(lifetime))
+  return true
+end
+
 -- False if the link has sent this command before.
 local function first_time(token)
   return redis.call('SET', PREFIX .. 'sent:' .. token, '', 'NX', 'PX', RECORD_MS)

@@ -53,6 +53,7 @@ class Inbound:
         self.body = b""
         principal = worker.hosted.principal() if "user" in scope else None
         self.principal = hashlib.sha256(principal.encode(errors="replace")).hexdigest()[:32] if principal else ""
+        self.call.caller = self.principal or (scope.get("client") or ("",))[0]
         if b"mcp-session-id" in self.headers and not self.has_sessions:
             # FastMCP would key a caller's state on an id that any other caller can send too.
             del self.headers[b"mcp-session-id"]
@@ -86,7 +87,7 @@ class Inbound:
 
     async def take_from_rate_limit(self, kind: Literal["requests", "others"]) -> None:
         """Each kind has an allowance of its own, so that a caller at the limit can still cancel."""
-        limit, caller = self.worker.rate_limit, self.principal or (self.scope.get("client") or ("",))[0]
+        limit, caller = self.worker.rate_limit, self.call.caller
         if limit and not self.call.was_tried and (seconds := await limit.seconds_to_wait(f"{kind}:{caller}")):
             cause = f"over the limit of {limit.per_minute} requests a minute (MCP_REPLICAS_RATE_LIMIT)"
             raise try_later(self.call, 429, cause, seconds)
