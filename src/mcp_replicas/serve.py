@@ -96,7 +96,7 @@ async def _ping_redis(settings: Settings) -> None:
 
     link = Link(settings)
     pump = asyncio.create_task(link.run())
-    if not (await link.flush() or await link.flush()):  # the first may be spent on connecting
+    if not (await link.ping() or await link.ping()):  # the first may be spent on connecting
         raise SetupError(f"MCP_REPLICAS_REDIS_URL: {link.fault}")
     pump.cancel()
 

@@ -48,6 +48,7 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
 
     redis_url: SecretStr | None = None
     redis_acks: NonNegativeInt | None = None
+    redis_never_evicts: bool = False
     redis_timeout: PositiveFloat = 8
 
     proxy_secret_file: Path | None = None

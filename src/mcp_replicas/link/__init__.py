@@ -1,1 +1,1 @@
-"""A worker's two connections to Redis: `Link` for commands, `Mailbox` for what other workers say."""
+"""A worker's connections to Redis: `Link` for commands, `Mailbox` for what other workers say."""

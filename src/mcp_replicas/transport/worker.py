@@ -136,7 +136,7 @@ class Worker:
         """Why this worker should get no traffic."""
         if self.traffic.is_draining:
             return "shutting down"
-        if self.link and not (self.ready.is_set() and await self.link.flush()):
+        if self.link and not (self.ready.is_set() and await self.link.ping()):
             return f"Redis is unavailable: {self.link.fault or 'no answer'}"
         return None
 

@@ -1,0 +1,77 @@
+"""What it takes for Redis to keep a write: no eviction, and a copy on a replica where it has replicas."""
+
+import logging
+from time import monotonic
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection
+
+from ..settings import Settings
+from .commands import exchange, pack_command
+
+logger = logging.getLogger(__name__)
+
+WAIT_MS = 1000
+# A primary whose replicas have gone may be the one that is cut off. By this time a failover has replaced it.
+FAILOVER_SECONDS = 30
+
+_INFO = pack_command(("INFO", "memory", "replication"))
+_BARRIER = "#!lua flags=allow-oom\nreturn redis.call('SET', KEYS[1], '', 'PX', 60000)"  # a full Redis still reads
+
+
+class Durability:
+    """Judges the Redis at the other end of a connection, and makes a batch wait for that Redis's replicas.
+
+    A Redis that could lose an acknowledged write raises `ConnectionError`, and so counts as unavailable.
+    """
+
+    def __init__(self, settings: Settings, prefix: str, *, has_sentinels: bool) -> None:
+        self._fixed_acks = 1 if settings.redis_acks is None and has_sentinels else settings.redis_acks
+        self._never_evicts = settings.redis_never_evicts
+        self._barrier = pack_command(("EVAL", _BARRIER, 1, prefix + "barrier"))
+        self._replicas_seen_at: dict[str, float] = {}  # by replication id, which a failover changes
+
+    async def inspect(self, connection: AbstractConnection) -> int:
+        """Returns how many replicas must have a write before it is acknowledged."""
+        (reply,) = await exchange(connection, [_INFO])
+        lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []
+        info = {name: value for name, _, value in (line.partition(":") for line in lines)}
+        if info.get("role") == "slave":
+            raise exceptions.ConnectionError("it is a replica, not the primary")
+        if info.get("maxmemory") != "0" and info.get("maxmemory_policy", "noeviction") != "noeviction":
+            raise exceptions.ConnectionError("it may evict counts: set its maxmemory-policy to noeviction")
+        vouchers = []
+        if "maxmemory_policy" not in info and not self._never_evicts:
+            vouchers.append("MCP_REPLICAS_REDIS_NEVER_EVICTS=1 if its maxmemory-policy is noeviction")
+        if "role" not in info and self._fixed_acks is None:
+            vouchers.append("MCP_REPLICAS_REDIS_ACKS to 1 if it has replicas and to 0 if not")
+        if vouchers:
+            raise exceptions.ConnectionError(
+                f"INFO does not show whether it may lose counts. Allow INFO, or set {', and '.join(vouchers)}"
+            )
+        return self._acks_for(info) if self._fixed_acks is None else self._fixed_acks
+
+    def _acks_for(self, info: dict[str, str]) -> int:
+        primary = info.get("master_replid", "")
+        if any("state=online" in value for value in info.values()):
+            self._replicas_seen_at[primary] = monotonic()
+        elif primary in self._replicas_seen_at and monotonic() > self._replicas_seen_at[primary] + FAILOVER_SECONDS:
+            logger.warning("Redis has had no replica for %d s, so writes no longer wait for one", FAILOVER_SECONDS)
+            del self._replicas_seen_at[primary]
+        return int(primary in self._replicas_seen_at)
+
+    async def exchange_replicated(self, connection: AbstractConnection, batch: list[bytes], acks: int) -> list[Any]:
+        """The batch's replies, once `acks` replicas have all that it wrote or read."""
+        # WAIT covers only this connection's last write, and a repeat or a read makes none: so write first.
+        wait = pack_command(("WAIT", acks, WAIT_MS))
+        *replies, written, confirmed = await exchange(connection, [*batch, self._barrier, wait])
+        if isinstance(written, Exception):
+            raise exceptions.ConnectionError(f"it refused a write: {written}")
+        if isinstance(confirmed, Exception):
+            raise exceptions.ConnectionError(
+                f"it refused WAIT ({confirmed}). Set MCP_REPLICAS_REDIS_ACKS=0 if its failover loses no writes"
+            )
+        if confirmed < acks:
+            raise exceptions.ConnectionError("too few Redis replicas confirmed the write")
+        return replies
