@@ -3,11 +3,12 @@
 import random
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .answers import Attempt, CallError, count_in
 from .client import Client
-from .history import Call
+from .follow_ups import LAST_FOLLOW_UPS_SECONDS, FollowUps
+from .history import NEW_ORDERS, Call
 from .workload import Workload
 
 
@@ -17,6 +18,7 @@ class Caller:
         self._client = client
         self._session = ""
         self._mix: list[str] = []
+        self._follow_ups = FollowUps()
 
     def step(self) -> Call:
         """Make one call, first opening a session if need be. A handshake is reported only when it goes wrong."""
@@ -25,8 +27,21 @@ class Caller:
             handshake = self._observe("initialize", self._open)
             if handshake.outcome != "ok":
                 return handshake
-        tool = random.choice(self._mix)
-        return self._observe(tool, lambda attempt: self._call(attempt, tool))
+        tool, order = self._follow_ups.take_due() or self._choose()
+        call = self._observe(tool, lambda attempt: self._call(attempt, tool, order), order)
+        if order:
+            self._follow_ups.add_after(call)
+        return call
+
+    def finish_orders(self) -> Iterator[Call]:
+        """Read back and delete the orders that are left. This stops at an error, unless a new session may cure it."""
+        self._follow_ups.stop_waiting()
+        deadline = time.monotonic() + LAST_FOLLOW_UPS_SECONDS
+        while self._follow_ups and time.monotonic() < deadline:
+            call = self.step()
+            yield call
+            if call.outcome != "ok" and not call.lost_session:
+                return
 
     def leave(self) -> Call | None:
         """End the session, and report that only when it goes wrong."""
@@ -39,12 +54,18 @@ class Caller:
         self._session = uuid.uuid4().hex[:12] if client.session_id else ""
         self._mix = self._workload.mix(client.era, in_session=bool(client.session_id), confirms=client.confirms)
 
-    def _call(self, attempt: Attempt, tool: str) -> int | None:
+    def _choose(self) -> tuple[str, str]:
+        """A tool, and the name of a new order if the tool makes one."""
+        tool = random.choice(self._mix)
+        makes_order = tool in NEW_ORDERS and not self._workload.tool
+        return tool, f"loadtest-{uuid.uuid4().hex}" if makes_order else ""
+
+    def _call(self, attempt: Attempt, tool: str, order: str) -> int | None:
         workload = self._workload
-        result = self._client.call(attempt, tool, workload.arguments_for(tool), workload.routing)
+        result = self._client.call(attempt, tool, workload.arguments_for(tool, order), workload.routing)
         return None if workload.tool else count_in(result)
 
-    def _observe(self, name: str, action: Callable[[Attempt], int | None]) -> Call:
+    def _observe(self, name: str, action: Callable[[Attempt], int | None], order: str = "") -> Call:
         attempt = Attempt()
         value, failure = None, None
         try:
@@ -65,4 +86,5 @@ class Caller:
             hung=failure is not None and failure.hung,
             lost_session=attempt.lost_session,
             error=str(failure or ""),
+            order=order,
         )

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from .counter_rules import CounterRules
 from .findings import Finding, Verdict, Words, find, value
-from .history import CONFIRMED_ADD, SESSION_ADD, Call, History
+from .history import CONFIRMED_ADD, COUNTER_ADDS, PLACE_ORDER, READ, SEND_ORDER, SESSION_ADD, STORED_ADD, Call, History
+from .order_rules import order_findings, unread_orders
 from .session_rules import session_missteps, shared_sessions
 
 
@@ -28,14 +29,29 @@ def check(
         findings += shared_sessions(ok, errors, replicas, words)
     lost = duplicated = 0
     if history.counted:
-        counter = CounterRules(ok, errors, history.final, words)
+        counter = CounterRules(calls_of(history, READ, *COUNTER_ADDS), history.final, words)
+        stored = CounterRules(calls_of(history, STORED_ADD), None, words)
         missteps = list(session_missteps(history.calls))
+        unread = [READ] if history.final is None else []
+        findings.append(find("final", unread, lambda tool: f"{tool} failed after the last call"))
         findings += counter.findings()
         if any(call.tool == SESSION_ADD for call in ok):
             findings.append(find("session", missteps, lambda step: step.describe(words)))
-        lost = counter.lost + sum(max(0, step.least - value(step.call)) for step in missteps)
-        duplicated = counter.extra + sum(max(0, value(step.call) - step.most) for step in missteps)
+        if stored.adds:
+            findings.append(as_one("update", stored.findings()))
+        findings += order_findings(history.calls, words)
+        lost = counter.lost + stored.lost + sum(max(0, step.least - value(step.call)) for step in missteps)
+        duplicated = counter.extra + stored.extra + sum(max(0, value(step.call) - step.most) for step in missteps)
     return Verdict(tuple(findings), tuple(blind_spots(history, ok, replicas)), lost, duplicated)
+
+
+def calls_of(history: History, *tools: str) -> list[Call]:
+    return [call for call in history.calls if call.tool in tools]
+
+
+def as_one(kind: str, findings: Sequence[Finding]) -> Finding:
+    examples = [f"{finding.text} ({finding.examples[0]})" for finding in findings if finding.count]
+    return find(kind, examples, str, sum(finding.count for finding in findings))
 
 
 def unwanted_errors(errors: Sequence[Call], words: Words) -> Finding:
@@ -54,6 +70,12 @@ def blind_spots(history: History, ok: Sequence[Call], replicas: Sequence[str]) -
             yield "session state: no call counted within a session"
         if CONFIRMED_ADD not in tools:
             yield "elicitation: no call was confirmed"
+        if not {STORED_ADD, PLACE_ORDER} <= tools:
+            yield f"Store: that needs calls of {STORED_ADD} and {PLACE_ORDER} to succeed"
+        if SEND_ORDER not in tools:
+            yield f"tools that are not replayable: no call of {SEND_ORDER} succeeded"
+        if unread := unread_orders(history.calls):
+            yield f"the effects of {unread:,} calls: their orders could not be read back"
     if not replicas:
         yield "whether every replica served calls: their names were not given"
     for era in sorted({"modern", "legacy"} - {call.era for call in ok}):

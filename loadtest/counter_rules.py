@@ -1,4 +1,4 @@
-"""The checker's rules for the run's own counter."""
+"""The checker's rules for a count that only goes up by one: the run's counter, and its count in `Store`."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -6,21 +6,23 @@ from itertools import accumulate, chain
 from operator import attrgetter
 
 from .findings import Finding, Words, find, value
-from .history import ADD, CONFIRMED_ADD, READ, Call
+from .history import READ, Call
 
 
 class CounterRules:
-    """The counter starts at 0, and nobody outside the run touches it."""
+    """The counter starts at 0, and nobody outside the run touches it.
 
-    def __init__(self, ok: Sequence[Call], errors: Sequence[Call], final: int | None, words: Words) -> None:
+    `calls` are those that read it or add to it. `final` is its value after them, if that is known.
+    """
+
+    def __init__(self, calls: Sequence[Call], final: int | None, words: Words) -> None:
+        ok = [call for call in calls if call.outcome == "ok"]
         self.final = final
         self.words = words
-        self.adds = [call for call in ok if call.tool in (ADD, CONFIRMED_ADD)]
+        self.adds = [call for call in ok if call.tool != READ]
         self.reads = [call for call in ok if call.tool == READ]
         # An unknown call may take effect at any time after its start, even after its caller gave up.
-        self.unknown_starts = sorted(
-            call.start for call in errors if call.outcome == "unknown" and call.tool in (ADD, CONFIRMED_ADD)
-        )
+        self.unknown_starts = sorted(call.start for call in calls if call.outcome == "unknown" and call.tool != READ)
         self.by_value = sorted(self.adds, key=attrgetter("value"))
         self.values = [given for given in dict.fromkeys(map(value, self.by_value)) if given > 0]
         self.by_end = sorted(chain(self.adds, self.reads), key=attrgetter("end"))
@@ -30,14 +32,7 @@ class CounterRules:
         self.extra = self._count_extra()
 
     def findings(self) -> list[Finding]:
-        return [
-            find("final", [None] if self.final is None else [], lambda _: f"{READ} failed after the last call"),
-            self._repeated(),
-            self._lost(),
-            self._extra(),
-            self._order(),
-            self._reads(),
-        ]
+        return [self._repeated(), self._lost(), self._extra(), self._order(), self._reads()]
 
     def _repeated(self) -> Finding:
         pairs = [(a, b) for a, b in zip(self.by_value, self.by_value[1:], strict=False) if a.value == b.value]

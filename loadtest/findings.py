@@ -22,6 +22,10 @@ RULES = {
     "order": ("values follow real time", "values that went back in time: {:,}"),
     "read": ("reads are within bounds", "reads out of bounds: {:,}"),
     "session": ("each session counts 1, 2, 3", "session counts out of step: {:,}"),
+    "update": ("each Store.update applied once, in order", "faults in the count that Store.update keeps: {:,}"),
+    "effect_missing": ("each success had its effect", "successes whose effect is missing: {:,}"),
+    "applied": ("no call that failed had an effect", "calls that were said not to be applied, but were: {:,}"),
+    "ran_twice": ("no tool that is not replayable ran twice", "calls that are not replayable and ran twice: {:,}"),
     "lost_session": ("no session was lost", "sessions lost: {:,}"),
     "spread": ("sessions are spread over replicas", "sessions that stayed on one replica: {:,}"),
     "fault_seen": (

@@ -15,6 +15,15 @@ ADD = "counter"
 READ = "read_counter"
 SESSION_ADD = "session_counter"
 CONFIRMED_ADD = "confirmed_counter"
+STORED_ADD = "stored_counter"
+PLACE_ORDER = "place_order"
+SEND_ORDER = "send_order"  # the one tool that is not replayable
+READ_ORDER = "read_order"
+DELETE_ORDER = "delete_order"
+
+COUNTER_ADDS = (ADD, CONFIRMED_ADD, PLACE_ORDER)  # all add to the run's counter
+NEW_ORDERS = (PLACE_ORDER, SEND_ORDER)
+ORDER_TOOLS = (*NEW_ORDERS, READ_ORDER, DELETE_ORDER)
 
 
 class Call(NamedTuple):
@@ -35,6 +44,8 @@ class Call(NamedTuple):
     hung: bool = False
     lost_session: bool = False
     error: str = ""
+    order: str = ""
+    """The order that one of `ORDER_TOOLS` was called for."""
 
 
 @dataclass(frozen=True)

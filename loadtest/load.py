@@ -15,7 +15,7 @@ from mcp_replicas.errors import SetupError
 from mcp_replicas.stack.ports import free_port
 
 from .history import Call, History, HistoryReader
-from .orders import STOP_SECONDS, Orders
+from .instructions import STOP_SECONDS, Instructions
 from .plan import Plan
 from .survey import read_final_count, survey
 from .workload import Workload
@@ -53,20 +53,20 @@ class Load:
         workers = min(plan.workers, plan.users)
         host, port = web_address() if plan.web else ("", None)
         self.web_url = f"http://{host}:{port}" if plan.web else None
-        orders = Orders("local", workload, plan.users, workers, "", free_port(), host, port)
+        instructions = Instructions("local", workload, plan.users, workers, "", free_port(), host, port)
         if workers > 1:
-            self._spawn(replace(orders, role="master"))
-            orders = replace(orders, role="worker")
+            self._spawn(replace(instructions, role="master"))
+            instructions = replace(instructions, role="worker")
         for number in range(workers):
             self._readers.append(HistoryReader(self._folder / f"history-{number}.jsonl"))
-            self._spawn(replace(orders, history_file=str(self._readers[-1].path)))
+            self._spawn(replace(instructions, history_file=str(self._readers[-1].path)))
         deadline = time.monotonic() + START_SECONDS
         while not all(reader.path.exists() for reader in self._readers):
             if not self.is_flowing() or time.monotonic() > deadline:
                 raise self._failure("Locust did not start")
             time.sleep(0.02)
 
-    def _spawn(self, orders: Orders) -> None:
+    def _spawn(self, instructions: Instructions) -> None:
         path = [str(Path(__file__).resolve().parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         with self._log.open("ab") as log:
             process = subprocess.Popen(
@@ -80,7 +80,7 @@ class Load:
         self._processes.append(process)
         assert process.stdin
         with suppress(BrokenPipeError):  # `_start` notices that it has died
-            process.stdin.write(orders.encode())
+            process.stdin.write(instructions.encode())
             process.stdin.flush()
 
     def _stop(self) -> None:

@@ -11,7 +11,7 @@ from mcp_replicas.errors import SetupError
 
 from .answers import Attempt, CallError, Json, count_in
 from .client import Client
-from .history import ADD, CONFIRMED_ADD, READ, SESSION_ADD
+from .history import ADD, CONFIRMED_ADD, ORDER_TOOLS, READ, SESSION_ADD, STORED_ADD
 from .legacy import LegacyClient
 from .modern import ModernClient
 from .plan import Plan
@@ -102,7 +102,9 @@ def choose_workload(plan: Plan, clients: list[Client], tools: dict[str, Json]) -
         mirrored = mcp_param_headers(x_mcp_header_map(tools[plan.tool].get("inputSchema")), plan.arguments)
         return replace(workload, tool=plan.tool, routing={"mcp-name": encode_header_value(plan.tool), **mirrored})
     # Each `naive` process seals a call's rounds with a key of its own, and those failures would bury the lost counts.
-    wanted = [SESSION_ADD] if plan.profile == "naive" else [SESSION_ADD, CONFIRMED_ADD]
+    wanted = [SESSION_ADD, STORED_ADD] if plan.profile == "naive" else [SESSION_ADD, STORED_ADD, CONFIRMED_ADD]
+    if all(tool in tools for tool in ORDER_TOOLS):  # an order that is written must also be read and deleted
+        wanted += ORDER_TOOLS
     return replace(workload, extras=[tool for tool in wanted if tool in tools])
 
 

@@ -16,7 +16,7 @@ from locust.runners import MasterRunner, Runner
 from locust.stats import stats_history
 
 from .history import HistoryWriter
-from .orders import STOP_SECONDS, Orders
+from .instructions import STOP_SECONDS, Instructions
 from .users import users_for
 from .wire import public_url
 
@@ -24,12 +24,12 @@ FLUSH_SECONDS = 0.1
 
 
 def main() -> int:
-    orders = Orders.decode(sys.stdin.buffer.readline())
-    history = HistoryWriter(Path(orders.history_file))
+    instructions = Instructions.decode(sys.stdin.buffer.readline())
+    history = HistoryWriter(Path(instructions.history_file))
     environment = Environment(
-        user_classes=users_for(orders.workload, history),
+        user_classes=users_for(instructions.workload, history),
         events=locust.events,
-        host=public_url(orders.workload.url),
+        host=public_url(instructions.workload.url),
         stop_timeout=STOP_SECONDS,
     )
     done = gevent.event.Event()
@@ -43,12 +43,12 @@ def main() -> int:
     listen(environment.events.test_stop, lambda **_: done.set())  # the web UI's Stop button
     gevent.spawn(gevent.socket.wait_read, sys.stdin.fileno()).link(lambda _: done.set())
 
-    runner = create_runner(environment, orders)
-    if orders.role != "worker":
-        gevent.spawn(lead, environment, runner, orders).link_exception(crash)
+    runner = create_runner(environment, instructions)
+    if instructions.role != "worker":
+        gevent.spawn(lead, environment, runner, instructions).link_exception(crash)
     while not done.wait(FLUSH_SECONDS):
         history.flush()
-    if orders.role != "master":
+    if instructions.role != "master":
         runner.stop()
     history.flush()
     return 1 if crashes else 0
@@ -58,21 +58,21 @@ def listen(hook: EventHook, listener: Callable[..., None]) -> None:
     hook.add_listener(listener)  # type: ignore[no-untyped-call]
 
 
-def create_runner(environment: Environment, orders: Orders) -> Runner:
-    if orders.role == "master":
-        return environment.create_master_runner("127.0.0.1", orders.master_port)
-    if orders.role == "worker":
-        return environment.create_worker_runner("127.0.0.1", orders.master_port)
+def create_runner(environment: Environment, instructions: Instructions) -> Runner:
+    if instructions.role == "master":
+        return environment.create_master_runner("127.0.0.1", instructions.master_port)
+    if instructions.role == "worker":
+        return environment.create_worker_runner("127.0.0.1", instructions.master_port)
     return environment.create_local_runner()
 
 
-def lead(environment: Environment, runner: Runner, orders: Orders) -> None:
-    if orders.web_port is not None:
-        environment.create_web_ui(orders.web_host, orders.web_port)
+def lead(environment: Environment, runner: Runner, instructions: Instructions) -> None:
+    if instructions.web_port is not None:
+        environment.create_web_ui(instructions.web_host, instructions.web_port)
         gevent.spawn(stats_history, runner)
-    while isinstance(runner, MasterRunner) and len(runner.clients.ready) < orders.workers:
+    while isinstance(runner, MasterRunner) and len(runner.clients.ready) < instructions.workers:
         time.sleep(0.02)
-    runner.start(orders.users, spawn_rate=orders.users)
+    runner.start(instructions.users, spawn_rate=instructions.users)
 
 
 if __name__ == "__main__":

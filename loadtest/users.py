@@ -34,6 +34,8 @@ class McpUser(User):
             call = caller.step()
             self.record(call)
             time.sleep(0 if call.outcome == "ok" else PAUSE_AFTER_ERROR)
+        for call in caller.finish_orders():
+            self.record(call)
         if farewell := caller.leave():
             self.record(farewell)
 

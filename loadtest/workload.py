@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .history import ADD, CONFIRMED_ADD, READ, SESSION_ADD, Era
+from .history import ADD, CONFIRMED_ADD, NEW_ORDERS, PLACE_ORDER, READ, SESSION_ADD, STORED_ADD, Era
 from .wire import Endpoint
 
 
@@ -22,7 +22,7 @@ class Workload:
     routing: dict[str, str] = field(default_factory=dict)
     """The headers that a modern call of `tool` must carry."""
     extras: list[str] = field(default_factory=list)
-    """Which of `session_counter` and `confirmed_counter` to call where a user can."""
+    """Which tools beyond `counter` and `read_counter` to call where a user can."""
 
     def endpoint(self) -> Endpoint:
         return Endpoint(self.url, self.headers, self.ca_file)
@@ -32,11 +32,16 @@ class Workload:
         if self.tool:
             return [self.tool]
         tools = [ADD] * 8 + [READ]
+        tools += [tool for tool in (STORED_ADD, *NEW_ORDERS) if tool in self.extras] * 2
         if in_session and SESSION_ADD in self.extras:
             tools += [SESSION_ADD] * 2
         if confirms and CONFIRMED_ADD in self.extras and (in_session or era == "modern"):
             tools += [CONFIRMED_ADD] * 2
         return tools
 
-    def arguments_for(self, tool: str) -> dict[str, Any]:
+    def arguments_for(self, tool: str, order: str) -> dict[str, Any]:
+        if order and tool == PLACE_ORDER:
+            return {"name": order, "counter": self.arguments["name"]}
+        if order:
+            return {"name": order}
         return {} if tool == SESSION_ADD and not self.tool else self.arguments

@@ -17,7 +17,7 @@ from pydantic import Field
 from loadtest import servers
 from loadtest.answers import Attempt, CallError, count_in
 from loadtest.caller import Caller
-from loadtest.history import ADD, CONFIRMED_ADD, READ, SESSION_ADD, Call, History
+from loadtest.history import ADD, CONFIRMED_ADD, COUNTER_ADDS, ORDER_TOOLS, READ, SESSION_ADD, STORED_ADD, Call, History
 from loadtest.legacy import LegacyClient
 from loadtest.load import generate_load
 from loadtest.modern import ModernClient
@@ -59,7 +59,8 @@ def reports_in(folder):
 
 def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky):
     plan = Plan(sticky, users=6, workers=2, replicas=("one",), profile="sticky", headers=AUTHORIZED)
-    everything = {(era, tool) for era in ("modern", "legacy") for tool in (ADD, READ, CONFIRMED_ADD)}
+    tools = (ADD, READ, CONFIRMED_ADD, STORED_ADD, *ORDER_TOOLS)
+    everything = {(era, tool) for era in ("modern", "legacy") for tool in tools}
     everything.add(("legacy", SESSION_ADD))
     with generate_load(plan) as load:
         wait_until(lambda: {(call.era, call.tool) for call in load.calls_so_far()} == everything)
@@ -68,9 +69,11 @@ def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky):
         assert TOKEN not in str([(child.cmdline(), child.environ()) for child in locusts])
     verdict = judge(plan, load.history).verdict
     assert (verdict.violations, verdict.unverified) == ([], ())
-    assert load.history.final == sum(call.tool in (ADD, CONFIRMED_ADD) for call in load.history.calls)
+    assert load.history.final == sum(call.tool in COUNTER_ADDS for call in load.history.calls)
     assert all(call.under_way for call in load.history.calls if call.tool == CONFIRMED_ADD)
     assert not any(child.is_running() for child in locusts)
+    last_calls = {call.order: call for call in sorted(load.history.calls, key=lambda call: call.start) if call.order}
+    assert {(call.tool, call.value) for call in last_calls.values()} == {("read_order", 0)}  # none is left behind
 
 
 def test_the_web_uis_stop_button_ends_the_run_in_a_verdict_that_shows_no_secret(sticky, tmp_path, capsys, monkeypatch):
@@ -179,6 +182,28 @@ def test_a_refused_connection_stops_a_run_and_fails_a_call():
         with pytest.raises(SetupError, match=r"could not connect.*refused"):
             survey(Plan(url))
         assert failure_of(ModernClient(Endpoint(url)))[0].outcome == "failed"
+
+
+def test_a_server_with_only_some_of_the_tools_is_loaded_with_those_that_can_be_checked(tmp_path, capsys):
+    server = MCPServer("partial", log_level="WARNING")
+    counts = []
+
+    @server.tool()
+    async def counter(name: str) -> dict[str, int]:
+        counts.append(name)
+        return {"count": len(counts)}
+
+    @server.tool()
+    async def read_counter(name: str) -> dict[str, int]:
+        return {"count": len(counts)}
+
+    @server.tool()
+    async def place_order(name: str) -> dict[str, int]:
+        raise AssertionError("nothing could read this order back")
+
+    with servers.asgi(server.streamable_http_app(stateless_http=True)) as url:
+        assert run(Plan(url, users=2, duration=0.3, out=tmp_path)) == 0
+    assert "not verified  Store" in capsys.readouterr().out
 
 
 def test_each_run_has_a_counter_of_its_own(sticky):

@@ -1,7 +1,9 @@
-"""The counter service: an ordinary MCP server whose state lives in `Counter`."""
+"""The counter service: an ordinary MCP server whose state lives in `Counter` and `Store`."""
 
+import asyncio
 import os
 import socket
+from contextvars import Context
 from typing import Annotated, Any
 
 from mcp import MCPError
@@ -12,9 +14,10 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import INVALID_PARAMS, ToolAnnotations
 from pydantic import BaseModel, Field
 
-from mcp_replicas import Counter, replayable
+from mcp_replicas import Counter, Store, replayable
 
 REPLICA = os.environ.get("MCP_REPLICAS_REPLICA") or socket.gethostname()
+HOUR = 3600
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 
@@ -32,14 +35,17 @@ class Confirmation(BaseModel):
 async def refuse_unknown_arguments(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
     """The SDK drops arguments it does not know, so a misspelt `name` would raise the default counter."""
     if ctx.method == "tools/call" and ctx.params and isinstance(arguments := ctx.params.get("arguments"), dict):
+        known = {"session_counter": [], "place_order": ["name", "counter"]}.get(str(ctx.params.get("name")), ["name"])
         for argument in arguments:
-            if argument != "name" or ctx.params.get("name") == "session_counter":
+            if argument not in known:
                 raise MCPError(INVALID_PARAMS, f"Unknown argument {argument[:100]!r}")
     return await call_next(ctx)
 
 
 mcp = MCPServer("counter", middleware=[refuse_unknown_arguments])
 steps = Counter("steps", scope="session")
+counts = Store("counts")
+orders = Store("orders")
 
 
 def counted(count: int) -> Count:
@@ -77,3 +83,41 @@ async def confirmed_counter(answer: Annotated[Confirmation, Resolve(ask_first)],
     if not answer.confirm:
         raise ToolError("Not confirmed")
     return await counter(name)
+
+
+@mcp.tool()
+@replayable
+async def stored_counter(name: Name = "default") -> Count:
+    """Add one to a count that is forgotten after an hour without use."""
+    return counted(await counts.update(name, lambda count: count + 1, default=0, ttl=HOUR))
+
+
+@mcp.tool()
+@replayable
+async def place_order(name: Name, counter: Name = "default") -> Count:
+    """Keep an order for an hour, and add one to a counter. If the order exists, do nothing and answer 0."""
+    if await orders.get(name):
+        return counted(0)
+    await orders.set(name, 1, ttl=HOUR)
+    return counted(await Counter(counter).add())
+
+
+@mcp.tool()
+async def send_order(name: Name) -> Count:
+    """Add one to an order each time this runs. It stands for a tool that must not run twice, such as a payment."""
+    write = orders.update(name, lambda count: count + 1, default=0, ttl=HOUR)
+    # An empty context detaches the write from this call, so that a second run would show, as a second payment would.
+    return counted(await asyncio.create_task(write, context=Context()))
+
+
+@mcp.tool(annotations=ToolAnnotations(read_only_hint=True))
+async def read_order(name: Name) -> Count:
+    """Read an order's count, which is 0 if there is no such order."""
+    return counted(await orders.get(name, 0))
+
+
+@mcp.tool()
+@replayable
+async def delete_order(name: Name) -> Count:
+    """Delete an order, and answer 1 if it existed."""
+    return counted(int(await orders.delete(name)))

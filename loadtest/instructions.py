@@ -5,14 +5,15 @@ from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
 from .answers import TIMEOUT_SECONDS
+from .follow_ups import LAST_FOLLOW_UPS_SECONDS
 from .workload import Workload
 
-# A user that is told to stop may still have a handshake, a call and a DELETE to finish.
-STOP_SECONDS = 3 * TIMEOUT_SECONDS + 5
+# A user that is told to stop may still have two handshakes, two calls, its follow-ups and a DELETE to finish.
+STOP_SECONDS = 5 * TIMEOUT_SECONDS + LAST_FOLLOW_UPS_SECONDS + 5
 
 
 @dataclass(frozen=True)
-class Orders:
+class Instructions:
     role: Literal["local", "master", "worker"]
     workload: Workload
     users: int
