@@ -16,6 +16,7 @@ from ..report import write_report
 from ..result import Result, judge, violations
 from ..run import require_writable
 from .faults import FAULTS, Fault, recover
+from .tolerance import was_not_replayed
 
 CALM_SECONDS = 2.0
 LONGEST_CALL = 20.0
@@ -25,19 +26,20 @@ def main(stack: Stack, names: Sequence[str], users: int, out: Path) -> int:
     for name in names:
         if name not in FAULTS:
             raise SetupError(f"There is no fault {name!r}. Choose from: {', '.join(FAULTS)}")
-        if FAULTS[name].lacks(stack):
-            raise SetupError(f"{name} needs {FAULTS[name].needs}")
+        if lacking := FAULTS[name].lacks(stack):
+            raise SetupError(f"{name} needs {lacking}")
     require_writable(out)
-    deployment, results = stack.deployment, []
+    deployment, results, summary = stack.deployment, [], []
     print(f"Drilling {deployment.url} ({deployment.profile}, {deployment.runtime}) with {users} users\n")
     print(_line(_COLUMNS), flush=True)
     for name in names or FAULTS:
-        if FAULTS[name].lacks(stack):
-            print(f"{name:<21}skipped: needs {FAULTS[name].needs}", flush=True)
+        if lacking := FAULTS[name].lacks(stack):
+            print(f"{name:<21}skipped: needs {lacking}", flush=True)
             continue
-        results.append(result := _drill(Stack.running(deployment.folder), name, users))
-        print("\n".join([_line(_row(result)), *violations(result.verdict)]), flush=True)
-    summary = [dict(zip(_COLUMNS, _row(result), strict=True)) for result in results]
+        result, row = _drill(Stack.running(deployment.folder), name, users)
+        results.append(result)
+        summary.append(dict(zip(_COLUMNS, row, strict=True)))
+        print("\n".join([_line(row), *violations(result.verdict)]), flush=True)
     page, data = write_report(results, out, name="drill", title="Fault drills", summary=summary)
     failed = sum(not result.verdict.passed for result in results)
     calls = sum(result.figures.calls for result in results)
@@ -46,7 +48,8 @@ def main(stack: Stack, names: Sequence[str], users: int, out: Path) -> int:
     return int(bool(failed))
 
 
-def _drill(stack: Stack, name: str, users: int) -> Result:
+def _drill(stack: Stack, name: str, users: int) -> tuple[Result, Sequence[str]]:
+    """The judged run, and its row of the table."""
     # Faults replace replicas, so their names are not checked.
     plan = replace(plan_for(stack, users=users, faults=True), replicas=())
     marks: list[tuple[float, str]] = []
@@ -58,28 +61,41 @@ def _drill(stack: Stack, name: str, users: int) -> Result:
         recovered = time.monotonic()
         time.sleep(CALM_SECONDS / 2)
     result = judge(plan, load.history, title=name, marks=marks)
-    promises = _promises(FAULTS[name], load.history.calls, recovered, is_sticky=plan.profile == "sticky")
-    return replace(result, verdict=replace(result.verdict, findings=(*result.verdict.findings, *promises)))
+    calls, began = load.history.calls, marks[0][0]
+    findings = promises(FAULTS[name], calls, began, recovered, is_sticky=plan.profile == "sticky")
+    result = replace(result, verdict=replace(result.verdict, findings=(*result.verdict.findings, *findings)))
+    return result, _row(result, calls)
 
 
-def _promises(fault: Fault, calls: Sequence[Call], recovered: float, *, is_sticky: bool) -> list[Finding]:
+def promises(fault: Fault, calls: Sequence[Call], began: float, recovered: float, *, is_sticky: bool) -> list[Finding]:
     """What the stack promises beyond the counts. A sticky session is not promised to outlive its replica."""
     words = Words(min((call.start for call in calls), default=0))
     errors = [call for call in calls if call.outcome != "ok" and not (is_sticky and call.era == "legacy")]
-    tolerated = {"nothing": (), "calls under way": (True,), "any call": (True, False)}[fault.may_fail]
     return [
-        find("fault_seen", [call for call in errors if call.under_way not in tolerated], words.error),
+        find("fault_seen", [call for call in errors if not fault.may_fail(call, began)], words.error),
         find("slow", [call for call in calls if call.end - call.start > LONGEST_CALL], words.call),
         find("unrecovered", [call for call in errors if call.start > recovered], words.error),
     ]
 
 
-_COLUMNS = ("fault", "calls", "errors", "cut under way", "lost", "duplicated", "longest stall", "verdict")
+_COLUMNS = (
+    "fault",
+    "calls",
+    "errors",
+    "not replayed",
+    "cut under way",
+    "lost",
+    "duplicated",
+    "longest stall",
+    "verdict",
+)
 
 
-def _row(result: Result) -> tuple[str, ...]:
+def _row(result: Result, calls: Sequence[Call]) -> tuple[str, ...]:
     figures, verdict = result.figures, result.verdict
-    counts = (figures.calls, figures.plain_errors, figures.under_way_errors, verdict.lost, verdict.duplicated)
+    not_replayed = sum(was_not_replayed(call) and not call.under_way for call in calls)
+    errors = figures.plain_errors - not_replayed
+    counts = (figures.calls, errors, not_replayed, figures.under_way_errors, verdict.lost, verdict.duplicated)
     stall = f"{figures.slowest_ms / 1000:.1f} s"
     return (result.title, *(f"{count:,}" for count in counts), stall, "pass" if verdict.passed else "FAIL")
 

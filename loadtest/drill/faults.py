@@ -3,18 +3,20 @@
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from mcp_replicas.errors import SetupError
 from mcp_replicas.stack import high_availability, status
 from mcp_replicas.stack.docker import Docker
-from mcp_replicas.stack.runtime import Process
+from mcp_replicas.stack.runtime import Process, run
 from mcp_replicas.stack.stack import Stack
 
+from . import runtimes, tolerance
+
 Mark = Callable[[str], None]
-Tolerated = Literal["nothing", "calls under way", "any call"]
+Need = Literal["the bundled Redis", "HA=1", "Docker", "two replicas"]
 
 REPEATS = 3
 DROPS = 25
@@ -23,19 +25,19 @@ DROPS = 25
 @dataclass(frozen=True)
 class Fault:
     inject: Callable[[Stack, Mark], None]
-    may_fail: Tolerated
-    needs: Literal["", "the bundled Redis", "HA=1", "Docker", "two replicas"] = ""
+    may_fail: tolerance.Tolerance
+    needs: Sequence[Need] = ()
 
-    def lacks(self, stack: Stack) -> bool:
+    def lacks(self, stack: Stack) -> str:
+        """What this fault needs and the stack does not have, in words, or "" if it can run."""
         deployment = stack.deployment
         has = {
-            "": True,
             "the bundled Redis": deployment.has_own_redis,
             "HA=1": deployment.ha,
-            "Docker": deployment.runtime == "docker" and deployment.replicas > 1,
+            "Docker": deployment.runtime == "docker",
             "two replicas": deployment.replicas > 1,
         }
-        return not has[self.needs]
+        return " and ".join(need for need in self.needs if not has[need])
 
 
 def recover(stack: Stack) -> None:
@@ -163,17 +165,90 @@ def _cut_network(stack: Stack, mark: Mark) -> None:
         mark("reconnect")
 
 
+def _lose_disk(stack: Stack, mark: Mark) -> None:
+    """The primary comes back empty, sooner than the Sentinels would replace it."""
+    high_availability.wait_until_protected(stack.runtime)  # else this would delete the only copy
+    primary = _primary(stack)
+    first_run = _run_id(stack, primary)
+    try:
+        runtimes.empty_folder(stack, primary)
+    finally:  # left running, it would go on writing to deleted files
+        _kill(stack, lambda _: mark("empty and kill -9 primary"), primary)
+    high_availability.wait_for(
+        lambda: _run_id(stack, primary) not in ("", first_run), f"{primary.name} did not start again"
+    )
+
+
+def _run_id(stack: Stack, node: Process) -> str:
+    return high_availability.info(stack.runtime, node, "server").get("run_id", "")
+
+
+def _cut_redis(stack: Stack, mark: Mark) -> None:
+    """One replica loses Redis for longer than calls wait, and nginx still reaches it."""
+    with runtimes.replica_to_cut_from_redis(stack, _primary(stack)) as (replica, cut):
+        with cut():
+            mark("cut off from Redis")
+            time.sleep(1)
+            requests = _requests(stack, replica)
+            time.sleep(stack.deployment.settings.redis_timeout + 3)
+            totals = status.totals(stack, replica)
+            if not totals or totals["mcp_replicas_redis_up"]:
+                raise SetupError(f"{replica.name} did not report losing Redis, so this drill showed nothing")
+            if _requests(stack, replica) == requests:
+                raise SetupError(f"No call reached {replica.name} while it had no Redis, so this drill showed nothing")
+            mark("reconnect")
+        recover(stack)
+        time.sleep(2)  # for it to serve calls again, and for what it sent during the cut to arrive
+
+
+def _requests(stack: Stack, replica: Process) -> int:
+    totals = status.totals(stack, replica)
+    return totals["mcp_replicas_calls_total"] + totals["mcp_replicas_refusals_total"]
+
+
+def _fill_redis(stack: Stack, mark: Mark) -> None:
+    """The limit is lowered below what Redis holds, which is the same to Redis as filling it, and takes no memory."""
+    primary = _primary(stack)
+    usual = high_availability.info(stack.runtime, primary, "memory").get("maxmemory")
+    if usual is None:
+        raise SetupError(f"{primary.name} does not say what its maxmemory is")
+    errors = _out_of_memory_errors(stack, primary)
+    try:
+        _set_maxmemory(stack, primary, "1")
+        mark("Redis is full")
+        time.sleep(stack.deployment.settings.redis_timeout + 2)
+        mark("room again")
+    finally:
+        _set_maxmemory(stack, primary, usual)
+    if _out_of_memory_errors(stack, primary) == errors:
+        raise SetupError("Redis refused no write, so this drill showed nothing")
+
+
+def _set_maxmemory(stack: Stack, node: Process, limit: str) -> None:
+    failure = f"Could not set the maxmemory of {node.name} to {limit}"
+    answer = run([*stack.runtime.redis_cli(node), "config", "set", "maxmemory", limit], failure).strip()
+    if answer != "OK":
+        raise SetupError(f"{failure}: {answer}")
+
+
+def _out_of_memory_errors(stack: Stack, node: Process) -> str | None:
+    return high_availability.info(stack.runtime, node, "errorstats").get("errorstat_OOM")
+
+
 FAULTS = {
-    "kill-worker": Fault(_kill_worker, "calls under way", "two replicas"),
-    "kill-replica": Fault(_kill_replica, "calls under way", "two replicas"),
-    "freeze-replica": Fault(_freeze_replica, "calls under way", "two replicas"),
-    "freeze-replica-long": Fault(_freeze_replica_long, "calls under way", "two replicas"),
-    "rollout": Fault(_roll_out, "nothing"),
-    "scale": Fault(_scale, "nothing"),
-    "restart-nginx": Fault(_restart_nginx, "any call"),
-    "kill-redis": Fault(_kill_redis, "calls under way", "the bundled Redis"),
-    "freeze-redis": Fault(_freeze_redis, "any call", "the bundled Redis"),
-    "drop-replies": Fault(_drop_replies, "nothing", "the bundled Redis"),
-    "kill-primary": Fault(_kill_primary, "calls under way", "HA=1"),
-    "cut-network": Fault(_cut_network, "calls under way", "Docker"),
+    "kill-worker": Fault(_kill_worker, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "kill-replica": Fault(_kill_replica, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "freeze-replica": Fault(_freeze_replica, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "freeze-replica-long": Fault(_freeze_replica_long, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "rollout": Fault(_roll_out, tolerance.nothing),
+    "scale": Fault(_scale, tolerance.nothing),
+    "restart-nginx": Fault(_restart_nginx, tolerance.any_call),
+    "kill-redis": Fault(_kill_redis, tolerance.calls_under_way, ["the bundled Redis"]),
+    "freeze-redis": Fault(_freeze_redis, tolerance.any_call, ["the bundled Redis"]),
+    "drop-replies": Fault(_drop_replies, tolerance.nothing, ["the bundled Redis"]),
+    "fill-redis": Fault(_fill_redis, tolerance.refused_writes, ["the bundled Redis"]),
+    "cut-redis": Fault(_cut_redis, tolerance.calls_that_cannot_be_handed_back, ["the bundled Redis", "two replicas"]),
+    "kill-primary": Fault(_kill_primary, tolerance.calls_under_way, ["HA=1"]),
+    "lose-disk": Fault(_lose_disk, tolerance.calls_under_way, ["HA=1"]),
+    "cut-network": Fault(_cut_network, tolerance.calls_that_cannot_move, ["Docker", "two replicas"]),
 }

@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import signal
+import subprocess
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +23,27 @@ from mcp_replicas.state import redis
 check = "redis.call('HGET', record, write)"
 assert check in redis._WRITE
 redis._WRITE = redis._WRITE.replace(check, "false")
+"""
+
+WITHOUT_CLAIMS = """
+from mcp_replicas.calls.claims import Claims
+
+async def claim_is_always_granted(*arguments, **options):
+    return None
+
+assert Claims.claim
+Claims.claim = claim_is_always_granted
+"""
+
+# So that a kill is sure to find calls that have had their effect and have not answered.
+WITH_SLOW_SENDING = """
+async def answer_late(ctx, call_next):
+    result = await call_next(ctx)
+    if ctx.method == "tools/call" and ctx.params["name"] == "send_order":
+        await asyncio.sleep(0.5)
+    return result
+
+mcp.middleware.append(answer_late)
 """
 
 APPENDING = """
@@ -48,8 +72,8 @@ def drill(stack, *faults, check=True):
 @pytest.mark.parametrize(
     ("runtime", "profile", "faults"),
     [
-        ("native", "shared", ["kill-worker", "rollout", "kill-redis", "drop-replies"]),
-        ("docker", "stateless", ["kill-replica", "scale", "cut-network"]),
+        ("native", "shared", ["kill-worker", "rollout", "kill-redis", "drop-replies", "cut-redis"]),
+        ("docker", "stateless", ["kill-replica", "scale", "cut-network", "cut-redis"]),
     ],
 )
 def test_the_stack_hides_faults(tmp_path, runtime, profile, faults):
@@ -68,7 +92,7 @@ def test_the_data_survives_entering_ha_losing_the_primary_and_leaving_ha(tmp_pat
         assert Caller(stack.url).value("counter")["count"] == 1
         stack.up("--ha", "--replicas", 1)
         assert Counter(process["role"] for process in stack.status()["processes"])["sentinel"] == 3
-        assert drill(stack, "kill-primary")[1]["passed"]
+        assert drill(stack, "lose-disk", "fill-redis", "kill-primary")[1]["passed"]
         assert Caller(stack.url).value("counter")["count"] == 2
         stack.up("--replicas", 1)
         assert Caller(stack.url).value("counter")["count"] == 3
@@ -82,6 +106,46 @@ def test_without_deduplication_the_drill_reports_duplicates(tmp_path):
         done, report = drill(stack, "drop-replies", check=False)
     assert done.returncode == 1 and "FAIL" in done.stdout
     assert report["runs"][0]["verdict"]["duplicated"] > 0
+
+
+@pytest.mark.slow
+def test_without_claims_the_drill_reports_a_tool_that_ran_twice(tmp_path):
+    counter = (ROOT / "services/counter/server.py").read_text()
+    (tmp_path / "server.py").write_text(counter + WITH_SLOW_SENDING + WITHOUT_CLAIMS)
+    with running_stack(tmp_path, "server.py", replicas=2, workers=1) as stack:
+        done, report = drill(stack, "kill-worker", check=False)
+    assert done.returncode == 1
+    assert [finding["kind"] for finding in report["runs"][0]["verdict"]["findings"] if finding["count"]] == [
+        "ran_twice"
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_an_interrupted_drill_leaves_the_stack_as_it_was(tmp_path, runtime):
+    def interrupt(fault, has_begun):
+        command = [sys.executable, "-m", "mcp_replicas", "drill", "--users", "2", "--fault", fault]
+        with subprocess.Popen(command, cwd=tmp_path) as running:
+            try:
+                eventually(has_begun)
+            finally:
+                running.send_signal(signal.SIGTERM)
+        assert running.returncode != 0
+
+    def replicas():
+        return {row["name"]: row["healthy"] for row in stack.status()["processes"] if row["role"] == "replica"}
+
+    def has_lost_redis():
+        inner = stack.inner
+        return any("Redis" in inner.runtime.fetch(replica, "/readyz") for replica in inner.of("replica"))
+
+    with running_stack(tmp_path, runtime=runtime, replicas=2, workers=1) as stack:
+        before, limit = replicas(), stack.redis("config", "get", "maxmemory")
+        interrupt("cut-redis", has_lost_redis)
+        eventually(lambda: replicas() == before)
+        interrupt("fill-redis", lambda: stack.redis("config", "get", "maxmemory") != limit)
+        assert stack.redis("config", "get", "maxmemory") == limit
+        assert "PASS" in stack.cli("loadtest", "--duration", "1s", "--users", 6).stdout
 
 
 def test_a_tool_with_outside_effects_that_is_killed_again_and_again_never_runs_twice(tmp_path):
