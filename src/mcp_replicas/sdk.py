@@ -1,4 +1,4 @@
-"""The one module that touches private parts of the SDK and of FastMCP. test_sdk.py guards each."""
+"""With the `sdk_*` modules, all that touches private parts of the SDK and of FastMCP. test_sdk.py guards each."""
 
 import sys
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,7 @@ from mcp.server._malformed import recover_request_id as recover_request_id
 from mcp.server._otel import OpenTelemetryMiddleware
 from mcp.server._streamable_http_modern import _is_handler_error, _mcp_param_rejection
 from mcp.server.auth.middleware.auth_context import get_access_token
-from mcp.server.auth.provider import principal_components
+from mcp.server.auth.provider import AccessToken, principal_components
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.request_state import (
     AESGCMRequestStateCodec,
@@ -28,6 +28,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from . import sdk_errors
 from .calls.call import is_replayable
 from .errors import SetupError
 
@@ -69,6 +70,7 @@ class Hosted:
     def __init__(self, kernel: Server[Any], app: Starlette) -> None:
         self.kernel = kernel
         self.app = app
+        kernel.middleware.insert(0, sdk_errors.unwrap_from_request)
         route = next(route for route in app.routes if isinstance(route, Route) and route.path == PATH)
         app.routes.remove(route)  # no odd spelling of the path may reach the stock endpoint
         endpoint: Any = route.endpoint
@@ -113,13 +115,21 @@ class Hosted:
         middleware[:] = [_lazy(item) if type(item) is OpenTelemetryMiddleware else item for item in middleware]
 
     def principal(self) -> str | None:
-        token = get_access_token()
+        """Who is calling. Sessions and quotas belong to it."""
+        token = self._access_token()
         return repr((*principal_components(token), (token.claims or {}).get("sub"))) if token else None
 
     def principal_is_one_user(self) -> bool:
-        """Without a subject, all users of an OAuth client are one principal."""
-        token = get_access_token()
+        """Without a subject, nothing that outlasts a token tells the users of an OAuth client apart."""
+        token = self._access_token()
         return token is not None and bool(token.subject or (token.claims or {}).get("sub"))
+
+    def key_scope(self) -> str | None:
+        """Whose an `Idempotency-Key` is, where that is not the principal's. It outlasts the refresh of a token."""
+        return None
+
+    def _access_token(self) -> AccessToken | None:
+        return get_access_token()
 
     def divert_bus(self, publish: Callable[[ServerEvent], Awaitable[None]]) -> Callable[[ServerEvent], None]:
         """Sends what is published on the per-process bus to `publish`. Returns what reaches the bus's listeners."""
@@ -146,6 +156,7 @@ class _HostedMCPServer(Hosted):
     def __init__(self, server: MCPServer[Any]) -> None:
         super().__init__(server._lowlevel_server, server.streamable_http_app(streamable_http_path=PATH))
         self._find_tool = server._tool_manager.get_tool
+        sdk_errors.unwrap_from_tool_calls(server)
 
     def may_rerun(self, tool: str) -> bool:
         return _is_safe(self._find_tool(tool))
@@ -155,6 +166,7 @@ class _HostedFastMCP(Hosted):
     has_default_listen_handler = True
 
     def __init__(self, server: Any) -> None:
+        from fastmcp.server import dependencies
         from fastmcp.server.sessions import current_principal
 
         from .state.fastmcp import SharedKeyValue
@@ -166,6 +178,8 @@ class _HostedFastMCP(Hosted):
         super().__init__(server._mcp_server, app)
         self._server = server
         self._principal = current_principal
+        self._find_token = dependencies.get_access_token
+        sdk_errors.unwrap_from_tool_calls(server)
 
     def may_rerun(self, tool: str) -> bool:
         # Only the server's own, unversioned tools: any other is found through providers that may do I/O.
@@ -174,8 +188,16 @@ class _HostedFastMCP(Hosted):
     def principal(self) -> str | None:
         return self._principal()
 
-    def principal_is_one_user(self) -> bool:
-        return True  # FastMCP falls back on the token itself
+    def key_scope(self) -> str | None:
+        # Without a subject, FastMCP's principal is the token itself. That keeps users' sessions and state
+        # apart, but a retry after a refresh would run again. So their keys are the OAuth client's, as on the SDK.
+        token = self._access_token()
+        if token is None or self.principal_is_one_user():
+            return None
+        return repr(principal_components(token))
+
+    def _access_token(self) -> AccessToken | None:
+        return self._find_token()
 
 
 def _lazy(tracing: OpenTelemetryMiddleware) -> Any:

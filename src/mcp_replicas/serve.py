@@ -106,12 +106,22 @@ def serve_stdio(spec: AppSpec) -> None:
     from mcp.server.stdio import stdio_server
 
     from . import sdk
+    from .outcomes import OutcomeUnknown, Unavailable
     from .state import home
     from .state.memory import MemoryBackend
 
     with contextlib.redirect_stdout(sys.stderr):  # stdout is the wire
         hosted = sdk.host(spec.load())
     home.find().session = MemoryBackend()
+
+    async def doubt_earlier_writes(ctx: Any, call_next: Any) -> Any:
+        """Over stdio nothing counts a call's writes, so one that failed says nothing of the others."""
+        try:
+            return await call_next(ctx)
+        except Unavailable as failure:
+            raise OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect") from None
+
+    hosted.kernel.middleware.insert(0, doubt_earlier_writes)
 
     async def run(kernel: Any) -> None:
         async with stdio_server() as (read, write):

@@ -100,6 +100,12 @@ def test_light_connection_still_has_all_that_a_connection_has():
     assert [name for name in vars(stock) if name not in dir(light)] == []
 
 
+@pytest.mark.parametrize(("name", "method"), [("MCPServer", "_handle_call_tool"), ("FastMCP", "_on_call_tool")])
+def test_the_handler_of_tool_calls_looks_up_call_tool_on_the_server(name, method):
+    """sdk_errors.py patches that attribute. test_uncaught_outcomes.py checks what comes out."""
+    assert "await self.call_tool(" in inspect.getsource(getattr(specimen(name), method))
+
+
 def is_private(name):
     return name.startswith("_") and not name.startswith("__")
 
@@ -112,6 +118,6 @@ def test_the_lists_above_are_complete():
                 paths = (f"{node.module}.{alias.name}" for alias in node.names)
                 imported.update(path for path in paths if any(map(is_private, path.split("."))))
             elif isinstance(node, ast.Attribute) and is_private(node.attr) and ast.unparse(node.value) != "self":
-                attributes.update([node.attr] if file.name == "sdk.py" else [])
+                attributes.update([node.attr] if file.name.startswith("sdk") else [])
     assert imported == set(IMPORTS)
     assert attributes == {name for path in ATTRIBUTES for name in path.split(".") if is_private(name)}
