@@ -20,7 +20,7 @@ async def run_once(inbound: Inbound, request: JSONRPCRequest, run: Callable[[], 
     if key is not None:
         idempotency.check(key, is_own_scope=bool(inbound.principal) and worker.hosted.principal_is_one_user())
         call.record, fingerprint = idempotency.identify(
-            key, inbound.principal, request.method, request.params or {}, inbound.modern
+            key, worker.hosted.key_scope() or inbound.principal, request.method, request.params or {}, inbound.modern
         )
     call.claimant = next(worker.names)
     has_started, answer = False, None
