@@ -2,11 +2,12 @@
 # Everything that runs from the Redis image, in the current folder:
 #
 #   secrets     generate the stack's secrets, once
-#   server      a Redis server; with HA=1, one of three, that starts as a replica unless it is PRIMARY
+#   server      a Redis server; with HA=1, one of three nodes
 #   sentinel    one of three Sentinels
 #   cli ...     redis-cli, logged in
 #
-#   SECRETS (a folder)   HOST and PORT (its own)   PRIMARY ("host port", at first start)   BIND
+#   SECRETS (a folder)   HOST and PORT (its own)   BIND
+#   With HA=1: NODES and SENTINELS ("host:port host:port ...")   PRIMARY ("host port", at first start)
 #   NUMBER (a Sentinel's: 1, 2 or 3)
 set -eu
 : "${SECRETS:=/secrets}" "${HOST:=127.0.0.1}" "${PORT:=6379}"
@@ -24,7 +25,11 @@ fi
 
 # The password goes through a file or the environment, never the command line.
 password=$(cat "$SECRETS/redis-password")
+export REDISCLI_AUTH="$password"
 umask 077
+self=$HOST:$PORT
+
+# ---- Configuration
 
 listener() {
   echo "bind ${BIND:-* -::*}"
@@ -46,32 +51,250 @@ ha_server() {
   echo "replica-announce-ip $HOST"
   echo 'min-replicas-to-write 1'  # a primary that was cut off takes no writes
   echo 'repl-diskless-sync-delay 0'
-  [ "$HOST $PORT" = "$PRIMARY" ] || echo "replicaof $PRIMARY"
+  # The node starts closed, as a replica of nothing: see `join`.
+  echo "replicaof $HOST 0"
+  echo "user default off >$password ~* &* +@all"
+  echo "user joining on >$password ~* &* +@all"
 }
 
 sentinel() {
+  primary=$(current_primary)
   listener
   echo 'sentinel resolve-hostnames yes'  # containers change address
   echo 'sentinel announce-hostnames yes'
   echo "sentinel announce-ip $HOST"
-  echo "sentinel monitor redis $PRIMARY 2"
+  echo "sentinel monitor redis ${primary%:*} ${primary##*:} 2"
   echo "sentinel auth-pass redis $password"
   # Staggered: Sentinels that notice together may split the vote, and then wait twice the failover timeout.
   echo "sentinel down-after-milliseconds redis $((900 + 300 * ${NUMBER:-1}))"
   echo 'sentinel failover-timeout redis 2500'
+  # A Sentinel would learn these from the primary, which may never open.
+  for node in $NODES; do
+    [ "$node" = "$primary" ] || echo "sentinel known-replica redis ${node%:*} ${node##*:}"
+  done
 }
+
+# Whole or not at all, even on a full disk.
+write_ha_conf() {
+  "$1" >ha.conf.new
+  mv ha.conf.new ha.conf
+}
+
+# The lock is on the folder itself. Redis inherits it, and it ends with the process.
+lock_folder() {
+  exec 9<.
+  status=0
+  if command -v flock >/dev/null; then flock -n 9 || status=$?
+  else perl -MFcntl=:flock -e 'flock(STDIN, LOCK_EX | LOCK_NB) or exit($!{EWOULDBLOCK} ? 1 : 2)' <&9 || status=$?  # macOS
+  fi
+  if [ $status = 1 ]; then  # any other failure is a file system without locks
+    echo "Another Redis is running on the data folder $PWD. Two would overwrite each other's data: stop that one." >&2
+    exit 1
+  fi
+}
+
+# ---- Questions to the nodes and the Sentinels
+
+# ask ADDRESS ARGUMENT...: redis-cli, which prints nothing if the server is down or frozen.
+ask() {
+  address=$1
+  shift
+  set -- redis-cli -h "${address%:*}" -p "${address##*:}" "$@"
+  if command -v timeout >/dev/null; then timeout 2 "$@"
+  else perl -e 'alarm 2; exec @ARGV' "$@"  # macOS
+  fi 2>/dev/null
+}
+
+# A line for each Sentinel that answers: the primary that it names, and "master" if it sees nothing wrong with it.
+sentinel_views() {
+  for sentinel in $SENTINELS; do
+    ask "$sentinel" sentinel master redis | awk '
+      NR % 2 { name = $0; next }
+      { field[name] = $0 }
+      END { if ("ip" in field) print field["ip"] ":" field["port"], field["flags"] }' &
+  done
+  wait
+}
+
+# The replicas of the MCP server add an entry to mcpr:last-write with each batch of commands. Its id only rises,
+# and it is stored with the data, so it shows how far a copy goes. Redis's own offsets do not survive a restart.
+DESCRIBE='
+  local info = redis.call("INFO", "replication")
+  local last = redis.call("XREVRANGE", "mcpr:last-write", "+", "-", "COUNT", 1)[1]
+  return table.concat({
+    info:match("role:(%a+)"),
+    (info:find("state=online") or info:find("master_link_status:up")) and "linked" or "alone",
+    redis.call("DBSIZE") > 0 and "data" or "empty",
+    (string.gsub(last and last[1] or "0-0", "-", " ")),
+  }, " ")'
+
+# A line for each node: "ADDRESS loading", "ADDRESS missing", or
+# "ADDRESS open|closed master|slave linked|alone data|empty MILLISECONDS SEQUENCE", the last two being its last write.
+node_states() {
+  for node in $NODES; do
+    node_state "$node" &
+  done
+  wait
+}
+
+node_state() {
+  for login in open:default closed:joining; do
+    answer=$(ask "$1" --user "${login#*:}" eval_ro "$DESCRIBE" 0) || break
+    case $answer in
+      master* | slave*) echo "$1 ${login%:*} $answer" && return ;;
+      LOADING*) echo "$1 loading" && return ;;
+    esac
+  done
+  echo "$1 missing"
+}
+
+# For a Sentinel without a config: the other Sentinels' primary, or else the node that leads, or else the first node.
+current_primary() {
+  {
+    sentinel_views
+    node_states | awk '/ open master /'
+    echo "$PRIMARY" | tr ' ' :
+  } | awk 'NR == 1 { print $1 }'
+}
+
+# ---- How a node gets its role
+#
+# A node that starts cannot know what it missed, or what its disk lost. So it starts closed: the default user is off,
+# clients and replicas cannot log in, and the Sentinels count it as down. `join` runs beside it, and opens it
+#
+#   - once it has copied the primary that the Sentinels name, or
+#   - when no node is open and it has the newest data of them all.
+#
+# A primary that restarts beside open replicas is therefore always failed over.
+
+PATIENCE=15  # seconds, enough for a failover whose first two votes are split
+
+join() {
+  set +e  # a question that fails is asked again
+  reason=
+  # Until it is open, or the server has exited: the next one has a `join` of its own.
+  while kill -0 $$ 2>/dev/null && [ "$(ask "$self" ping)" != PONG ]; do
+    take_next_step
+    sleep 0.2
+  done
+}
+
+take_next_step() {
+  replication=$(ask "$self" --user joining info replication)
+  if has "$replication" role:slave && ! has "$replication" master_link_down_since_seconds:-1; then
+    open_node "it has copied the primary"
+    return
+  fi
+
+  views=$(sentinel_views)
+  named=$(echo "$views" | cut -d' ' -f1 | sort -u)
+  if [ "$(count "$views" .)" -lt 2 ] || [ "$(count "$named" .)" != 1 ]; then
+    waiting_for "at least two Sentinels to answer, and all that answer to name the same primary"
+    return
+  fi
+
+  nodes=$(node_states)
+  if ! has "$nodes" "^$self closed" || has "$nodes" "^$named loading"; then waiting_for "the data to load"
+  elif can_follow; then follow
+  elif has "$nodes" ' open '; then await_failover
+  else compare_data
+  fi
+}
+
+# A primary without a replica has acknowledged no write of its own, and copying it must not erase newer data.
+can_follow() {
+  ! has "$views" , || return 1  # a Sentinel has more flags than "master", so a failover may be near
+  has "$nodes" "^$named open master linked" || { has "$nodes" "^$named open master" && [ "$(newest)" = "$named" ]; }
+}
+
+follow() {
+  waiting_for "a copy of the data from $named"
+  tell_self replicaof "${named%:*}" "${named##*:}"
+}
+
+# Sentinel refuses a replica that has long been without a primary, and may promote one that lacks writes.
+# Then the open nodes are restarted, so that all compare their data.
+await_failover() {
+  if has "$nodes" ' open .* linked '; then
+    waiting_for "the Sentinels to settle on the primary"
+    return
+  fi
+  waiting_for "the Sentinels to promote a node that has the newest data"
+  patience_is_over || return
+  for node in $(echo "$nodes" | awk '$2 == "open" { print $1 }'); do
+    say "No primary works after $PATIENCE s, so $node is restarted."
+    ask "$node" shutdown nosave now
+  done
+  reason=
+}
+
+# Each acknowledged write is on two nodes, so any two that still have their data hold them all.
+compare_data() {
+  if has "$nodes" ' loading'; then
+    waiting_for "the other nodes to load their data"
+    return
+  fi
+  if has "$nodes" ' missing'; then
+    waiting_for "all nodes to answer, or after $PATIENCE s two that have data"
+    patience_is_over && [ "$(count "$nodes" ' data ')" -ge 2 ] || return
+  else
+    waiting_for "the node with the newest data to lead"
+  fi
+  [ "$(newest)" = "$self" ] || return
+  if [ "$named" = "$self" ]; then
+    tell_self replicaof no one
+    open_node "it is the primary, and no node has newer data"
+  else
+    open_node "it has newer data than $named, so the Sentinels are to promote it"
+  fi
+}
+
+# By last write, then by having any data. Of equals it is the named primary, or else the first by address.
+newest() {
+  echo "$nodes" | awk -v named="$named" 'NF > 2 { print $6, $7, ($5 == "data"), ($1 == named), $1 }' |
+    LC_ALL=C sort -k1,1nr -k2,2nr -k3,3nr -k4,4nr -k5,5 | awk 'NR == 1 { print $5 }'
+}
+
+open_node() {
+  say "This node opens: $1."
+  # The rewrite records the role for a later start without HA. Sentinels log in again only on a new connection.
+  printf '%s\n' 'config rewrite' multi 'acl setuser default on' 'acl setuser joining off' \
+    'client kill type normal' exec | tell_self
+}
+
+tell_self() { kill -0 $$ 2>/dev/null && ask "$self" --user joining "$@" >/dev/null; }
+
+# Logs each new reason once, and notes since when it holds.
+waiting_for() {
+  [ "$reason" = "$1" ] && return
+  reason=$1
+  since=$(date +%s)
+  say "This node is closed, and waits for $1."
+}
+
+patience_is_over() { [ $(($(date +%s) - since)) -ge $PATIENCE ]; }
+has() { echo "$1" | grep -q -- "$2"; }
+count() { echo "$1" | grep -c -- "$2"; }
+say() { echo "redis.sh: $1"; }
+
+# ---- The commands
 
 case $role:${HA:-} in
   cli:*)
-    REDISCLI_AUTH=$password exec redis-cli -p "$PORT" "$@" ;;
-  # Redis and Sentinel rewrite ha.conf as the primary moves, so it is written only once.
+    user=default
+    if [ "${HA:-}" ] && has "$(ask "$self" ping)" ^NOAUTH; then user=joining; fi
+    exec redis-cli -p "$PORT" --user $user "$@" ;;
   server:1)
-    [ -s ha.conf ] || ha_server >ha.conf
+    lock_folder
+    write_ha_conf ha_server
+    (exec 9<&- && join) &
     exec redis-server ./ha.conf ;;
   sentinel:1)
-    [ -s ha.conf ] || sentinel >ha.conf
+    lock_folder
+    [ -s ha.conf ] || write_ha_conf sentinel  # a Sentinel keeps its votes and the primary's address there
     exec redis-server ./ha.conf --sentinel ;;
   server:)
+    lock_folder
     if grep -qs '^replicaof' ha.conf; then
       echo "This Redis is a replica, and may lack the newest writes. Start it with HA=1." >&2
       exit 1

@@ -1,7 +1,9 @@
 """Moving between one Redis and three under Sentinel, without losing a write."""
 
+import itertools
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..errors import SetupError
 from .health import START_SECONDS
@@ -20,18 +22,38 @@ def primary(runtime: Runtime) -> Process | None:
 
 
 def wait_until_protected(runtime: Runtime) -> None:
-    """Until both replicas follow the primary, and each Sentinel knows them and the other Sentinels."""
+    """Until both replicas follow the primary, and each Sentinel can reach all three and knows the other Sentinels."""
 
     def is_protected() -> bool:
         leader = primary(runtime)
         followers = info(runtime, leader, "replication").values() if leader else ()
         sentinels = (process for process in runtime.processes() if process.role == "sentinel")
-        views = (info(runtime, sentinel, "sentinel").get("master0", "") for sentinel in sentinels)
         return sum("state=online" in follower for follower in followers) == 2 and all(
-            "status=ok" in view and view.endswith("slaves=2,sentinels=3") for view in views
+            _could_fail_over(runtime, sentinel) for sentinel in sentinels
         )
 
-    wait_for(is_protected, "Redis's replicas and Sentinels did not find each other")
+    try:
+        wait_for(is_protected, "Redis's replicas and Sentinels did not find each other")
+    except SetupError as error:
+        raise SetupError("\n".join([str(error), *_explanations(runtime)])) from None
+
+
+def _explanations(runtime: Runtime) -> Iterator[str]:
+    """What services/redis.sh last said of each node: why it opened, or what it waits for."""
+    for node in runtime.processes():
+        if node.role == "redis":
+            for said in re.findall(r"^redis\.sh: (.*)", runtime.log_of(node), re.MULTILINE)[-1:]:
+                yield f"{node.name}: {said}"
+
+
+def _could_fail_over(runtime: Runtime, sentinel: Process) -> bool:
+    view = info(runtime, sentinel, "sentinel").get("master0", "")
+    if "status=ok" not in view or not view.endswith("slaves=2,sentinels=3"):
+        return False
+    # Each field's name is on one line and its value on the next. A replica that is closed or down has more flags.
+    lines = probe([*runtime.redis_cli(sentinel), "sentinel", "replicas", "redis"]).splitlines()
+    fields = list(itertools.pairwise(lines))
+    return fields.count(("flags", "slave")) == 2 and fields.count(("master-link-status", "ok")) == 2
 
 
 def leave(runtime: Runtime) -> None:
