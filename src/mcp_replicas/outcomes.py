@@ -18,8 +18,9 @@ class OutcomeUnknown(MCPError):
 class Unavailable(MCPError):
     """The operation certainly did not take effect, and may be tried again."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(UNAVAILABLE, f"Not applied: {cause}", {"outcome": "not_applied"})
+    def __init__(self, cause: str, *, is_whole_call: bool = True) -> None:
+        message = f"Not applied: {cause}" if is_whole_call else f"A step failed, and others may have applied: {cause}"
+        super().__init__(UNAVAILABLE, message, {"outcome": "not_applied"})
         self.cause = cause
 
 

@@ -1,11 +1,8 @@
 """gunicorn's worker class: uvicorn, with what this deployment needs of it."""
 
 import asyncio
-import contextvars
 import os
 import signal
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -59,13 +56,6 @@ class _Protocol(HttpToolsProtocol):
         super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport)))
 
 
-class _ContextExecutor(ThreadPoolExecutor):
-    """Takes the current call along into `run_in_executor`, so that writes made there are deduplicated too."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return super().submit(contextvars.copy_context().run, fn, *args, **kwargs)
-
-
 class Worker(UvicornWorker):  # type: ignore[misc]
     CONFIG_KWARGS = {  # noqa: RUF012
         "loop": "uvloop",
@@ -78,10 +68,6 @@ class Worker(UvicornWorker):  # type: ignore[misc]
         "timeout_notify": 0,
         "timeout_graceful_shutdown": 2,  # starts after the app has drained
     }
-
-    async def _serve(self) -> None:
-        asyncio.get_running_loop().set_default_executor(_ContextExecutor())
-        await super()._serve()
 
     async def callback_notify(self) -> None:
         self.notify()

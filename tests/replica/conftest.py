@@ -58,6 +58,6 @@ def trail(tmp_path):
 
 @pytest.fixture
 def background(trail):
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(32) as pool:
         yield pool.submit
         trail.open()  # or a failed test would wait for its held calls

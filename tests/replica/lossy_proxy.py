@@ -14,6 +14,7 @@ class LossyProxy(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), None)
         self.url = f"redis://127.0.0.1:{self.server_address[1]}"
         self._redis_port = redis_port
+        self._is_silent = False
         self.lose("", [])
 
     def __enter__(self):
@@ -28,13 +29,24 @@ class LossyProxy(socketserver.ThreadingTCPServer):
         """For each batch of commands that holds `marker`, the next of `pattern` says whether its reply is lost."""
         self._marker, self._pattern, self.lost = marker.encode(), iter(pattern), 0
 
+    @contextlib.contextmanager
+    def silent(self):
+        """Commands vanish, and no connection is reset."""
+        self._is_silent = True
+        try:
+            yield
+        finally:
+            self._is_silent = False
+
     def finish_request(self, replica, _):
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self._redis_port)) as redis:
-            is_doomed = False
+            is_doomed = has_gap = False
             while True:
                 for source in select.select([replica, redis], [], [])[0]:
                     if not (data := source.recv(2**16)):
                         return
+                    if has_gap := has_gap or self._is_silent:
+                        continue
                     if source is redis and is_doomed:
                         self.lost += 1
                         return

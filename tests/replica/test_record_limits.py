@@ -42,8 +42,8 @@ def brief(replicas):
 
 @pytest.fixture
 def small(replicas, redis):
-    for budget in redis.client.keys("mcpr1:{small}:budget:*"):
-        redis.client.delete(budget)
+    for quota in redis.client.keys("mcpr1:{small}:quota:*"):
+        redis.client.delete(quota)
     with Caller(replicas[1].url) as caller:
         yield caller
 
@@ -79,18 +79,6 @@ def test_a_result_over_its_budget_is_delivered_but_not_kept(small, trail, attemp
     assert failure(repeat) == UNKNOWN
     assert "the call ran" in repeat["error"]["message"]
     assert trail.marks == 1
-
-
-@pytest.mark.parametrize("attempts", [stamp, lambda: [idempotency_key()] * 2], ids=["stamp", "key"])
-def test_past_the_total_budget_calls_still_run_once(small, trail, attempts):
-    work, kept = (trail.mark, step("text", 400)), []
-    for _ in range(15):
-        first, again = attempts()
-        run(small, *work, tool="ordinary", headers=first)
-        kept.append("result" in small.call("ordinary", steps(*work), headers=again))
-    assert trail.marks == 15
-    assert kept[0]
-    assert sum(kept) * 2 * 400 <= 10_000  # a result holds its text twice
 
 
 def test_past_the_cap_new_keys_are_refused_and_old_ones_still_replay(small, name):

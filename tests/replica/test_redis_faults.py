@@ -153,6 +153,48 @@ def test_an_outage_gets_true_errors_and_ends_without_a_restart(
     assert counted in (1, 2)  # the second only from the call that was told "unknown"
 
 
+def test_a_claim_that_a_frozen_redis_makes_on_thawing_does_not_block_the_retry(
+    redis_of_its_own, replica, caller, trail
+):
+    key, work = idempotency_key(), steps(trail.mark)
+
+    with frozen(redis_of_its_own):
+        assert failure(caller.call("ordinary", work, headers=key)) == NOT_APPLIED
+        # By now, a release that waited only as long as other commands do has been dropped.
+        assert failure(caller.call("ordinary", work, headers=idempotency_key())) == NOT_APPLIED
+    eventually(replica.is_ready)
+    assert run(caller, trail.mark, tool="ordinary", headers=key) == [None]
+    assert trail.marks == 1
+
+
+def test_a_result_is_stored_however_long_redis_was_away(redis_of_its_own, replica, caller, trail, background):
+    key, work = idempotency_key(), (trail.mark, trail.wait)
+    first = background(run, caller, *work, tool="ordinary", headers=key)
+    trail.until_marked()
+    with down(redis_of_its_own):
+        trail.open()
+        assert first.result() == [None, None]
+        assert failure(caller.call("ordinary", steps(), headers=idempotency_key())) == NOT_APPLIED
+    eventually(replica.is_ready)
+    assert run(caller, *work, tool="ordinary", headers=key) == [None, None]
+    assert trail.marks == 1
+
+
+def test_an_error_that_a_tool_passes_on_does_not_deny_its_earlier_writes(
+    redis_of_its_own, caller, name, trail, background
+):
+    add = step("add", name)
+    half_done = background(run, caller, add, trail.mark, trail.wait, step("error_of", add))
+    trail.until_marked()
+    redis_of_its_own.client.config_set("maxmemory", 1)
+    try:
+        trail.open()
+        assert "others may have applied" in half_done.result()[-1]
+        assert run(caller, step("error_of", add))[0].startswith("Not applied")
+    finally:
+        redis_of_its_own.client.config_set("maxmemory", 0)
+
+
 def test_a_full_redis_refuses_writes_as_not_applied_and_still_reads(redis_of_its_own, replica, caller, name, trail):
     add = step("add", name)
     run(caller, add)

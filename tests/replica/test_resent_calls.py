@@ -8,6 +8,7 @@ from tests.replica.rig import (
     at_once,
     count,
     failure,
+    results,
     run,
     session,
     stamp,
@@ -33,12 +34,15 @@ def test_attempts_that_race_count_once(pair, caller, name, tool):
     for expected in range(1, 21):
         work = step("add", name), step("append", name, "list", expected)
         attempts = [
-            lambda replica=replica, headers=headers, work=work: run(
-                caller, *work, tool=tool, url=replica.url, headers=headers
+            lambda replica=replica, headers=headers, work=work: caller.call(
+                tool, steps(*work), url=replica.url, headers=headers
             )
             for replica, headers in zip(pair, stamp(), strict=True)
         ]
-        assert at_once(*attempts) == [[expected, list(range(1, expected + 1))]] * 2
+        first, again = at_once(*attempts)
+        assert results(again) == [expected, list(range(1, expected + 1))]
+        # nginx has given up the first attempt, which the replay may have stopped.
+        assert first.get("result") == again["result"] or (tool != "ordinary" and failure(first) == UNKNOWN)
 
 
 @pytest.mark.parametrize("scope", ["global", "session"])
@@ -81,12 +85,13 @@ def test_a_replay_that_diverges_has_an_unknown_outcome(caller, other, name):
     assert count(caller, name) == pid
 
 
-def test_a_replayed_update_whose_result_was_too_large_to_keep_is_not_applied_again(caller, other, name):
+def test_a_replayed_update_of_a_value_too_large_to_keep_is_not_applied_again(caller, other, name):
     first, again = stamp()
-    append = step("append", name, "list", large := "x" * 300_000)
+    run(caller, step("append", name, "list", large := "x" * 300_000))
+    append = step("append", name, "list", 1)
     run(caller, append, headers=first)
     assert failure(caller.call("replayable", steps(append), headers=again, url=other)) == UNKNOWN
-    assert run(caller, step("get", name, "list")) == [[large]]
+    assert run(caller, step("get", name, "list")) == [[large, 1]]
 
 
 def test_an_ordinary_tool_that_failed_is_not_run_again(caller, other, trail):

@@ -9,6 +9,8 @@ import pytest
 
 from tests.replica.generated_requests import HANDSHAKE
 from tests.replica.rig import WORKSHOP, count, python, results, step, steps, variables
+from tests.support.caller import Caller
+from tests.support.processes import Replica
 
 SCRIPT = """
 import asyncio, os, sys
@@ -29,6 +31,12 @@ def test_a_script_counts_from_any_loop_and_after_a_fork(redis, caller, name, on_
     done = python("-W", "ignore::DeprecationWarning", "-c", SCRIPT, name, redis_url=redis.url * on_redis)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1 2 3\n1\n1\n", "")
     assert count(caller, name) == 3 * on_redis
+
+
+def test_without_redis_what_a_server_writes_at_import_is_there_when_it_serves(tmp_path):
+    (tmp_path / "server.py").write_text(WORKSHOP.read_text() + "Counter('stock').add_sync(5)\n")
+    with Replica(tmp_path, "server.py") as replica, Caller(replica.url) as caller:
+        assert count(caller, "stock") == 5
 
 
 @pytest.mark.parametrize("on_redis", [False, True])

@@ -8,30 +8,18 @@ from typing import Any
 from mcp.shared.exceptions import MCPError
 from mcp_types import INVALID_PARAMS
 
-from ..link.link import Link, unawaited
+from ..link.commands import unawaited
+from ..link.link import Link
 from ..outcomes import OutcomeUnknown, Unavailable
 from ..settings import Settings
 from .call import Call
+from .replay import TOO_LATE
 
-TOO_LATE = "this attempt is older than the records of repeats (a frozen replica, or clocks that disagree)"
 # After Redis comes back, live workers need a moment to show themselves again.
 ORPHAN_GRACE = 1.5
 _POLL = 0.05
 
-_IF_MINE = """
-local record, me = KEYS[1], ARGV[1]
-local owner, finished = unpack(redis.call('HMGET', record, 'owner', 'result'))
-if owner ~= me or finished then return end
-"""
-_RELEASE = "redis.call('HDEL', record, 'owner', 'args')"
-_ABANDON = "redis.call('HSET', record, 'lease', 0)"
-# A small result is always kept, so that others' large ones cannot crowd it out.
-_FINISH = """
-local result, budget, lifetime = unpack(ARGV, 2)
-local is_kept = #result <= 512 or afford(budget, #result, RECORD_BYTES, lifetime)
-redis.call('HSET', record, 'result', is_kept and result or '')
-keep(record, now + lifetime)
-"""
+KEEP_VALUE = Path(__file__).with_name("keep_value.lua").read_text()
 
 _RENEW = """
 local record, me, deadline, lease_ms = KEYS[1], unpack(ARGV)
@@ -50,24 +38,39 @@ class Claims:
     def __init__(self, link: Link, settings: Settings) -> None:
         self._records = link.records
         self._claim = link.script(Path(__file__).with_name("claim.lua").read_text(), keys=1)
-        self._finish, self._abandon, self._release = (
-            link.script(_IF_MINE + end, keys=1) for end in (_FINISH, _ABANDON, _RELEASE)
+        # Outlasts any outage: an ending that never arrived would leave the call unknown for as long as its key lives.
+        self._finish = link.script(
+            KEEP_VALUE + Path(__file__).with_name("finish.lua").read_text(),
+            keys=1,
+            when_full=True,
+            patience=max(settings.idempotency_seconds, settings.record_seconds, link.timeout),
         )
-        self._renew = link.script(_RENEW, keys=1)
+        self._renew = link.script(_RENEW, keys=1, when_full=True)
         self._lease_ms = settings.replica_timeout * 1000
         self._result_bytes = settings.result_bytes
-        self._key_limits = (settings.idempotency_seconds * 1000, settings.max_idempotency_keys)
-        self._budgets = {
-            False: ("results", settings.record_seconds * 1000),
-            True: ("keyed-results", settings.idempotency_seconds * 1000),
-        }
+        self._max_keys = settings.max_idempotency_keys
 
     async def claim(self, call: Call, fingerprint: str) -> bytes | None:
         """None if this attempt is to run the call, or else the first attempt's result.
 
         `fingerprint` is that of the arguments where the caller gave a key, and otherwise empty.
         """
-        limits = self._key_limits if fingerprint else ()
+        try:
+            reply = await self._contend(call, fingerprint, may_take_over=call.may_rerun)
+        except BaseException:
+            # The claim may have been made, though never heard of. One taken from a dead owner must not look new.
+            self._end(call, "abandon" if call.was_tried and call.may_rerun else "release")
+            raise
+        return None if reply == 1 else _result_of(reply)
+
+    async def result_of_successor(self, call: Call, fingerprint: str) -> bytes:
+        """For an attempt that was taken for dead. Its own answer may not account for what its successor did."""
+        call.was_tried = True
+        return _result_of(await self._contend(call, fingerprint, may_take_over=False))
+
+    async def _contend(self, call: Call, fingerprint: str, *, may_take_over: bool) -> Any:
+        """The claim script's reply, once no live attempt is running the call."""
+        limits = (call.caller, self._max_keys) if fingerprint else ()
         dead_owner, last_alive = b"", monotonic()
         while True:
             reply = await self._claim(
@@ -79,28 +82,29 @@ class Claims:
                 dead_owner,
                 *limits,
             )
-            if reply == 1:
-                return None
-            call.was_tried = call.was_tried or reply[0] in (b"running", b"orphaned")
-            match reply:
-                case [b"running", _]:
-                    last_alive = monotonic()
-                case [b"orphaned", _] if not call.may_rerun and monotonic() < last_alive + ORPHAN_GRACE:
-                    pass
-                case [b"orphaned", dead_owner] if call.may_rerun:
-                    continue
-                case _:
-                    return _result_of(reply)
+            if reply == 1 or reply[0] not in (b"running", b"orphaned"):
+                return reply
+            call.was_tried = True
+            if reply[0] == b"running":
+                last_alive = monotonic()
+            elif may_take_over:
+                dead_owner = reply[1]
+                continue
+            elif monotonic() > last_alive + ORPHAN_GRACE:
+                return reply
             await asyncio.sleep(_POLL)
 
-    def finish(self, call: Call, result: bytes, *, keyed: bool) -> "asyncio.Future[Any]":
-        kept = result if len(result) <= self._result_bytes else b""
-        unawaited(answer := self._finish(self._records + call.record, call.claimant, kept, *self._budgets[keyed]))
-        return answer
+    def finish(self, call: Call, result: bytes) -> "asyncio.Future[Any]":
+        """Need not be awaited. Gives whether another attempt has taken the call over, so that its result stands."""
+        return self._end(call, "result", call.caller, result if len(result) <= self._result_bytes else b"")
 
-    def give_up(self, call: Call, *, has_started: bool) -> None:
-        """A claim that was made but never heard of is released, so that a retry can run."""
-        unawaited((self._abandon if has_started else self._release)(self._records + call.record, call.claimant))
+    def abandon(self, call: Call) -> None:
+        """The call has started, and this attempt will give no result."""
+        self._end(call, "abandon")
+
+    def _end(self, call: Call, ending: str, *details: str | bytes) -> "asyncio.Future[Any]":
+        unawaited(answer := self._finish(self._records + call.record, call.claimant, ending, call.deadline, *details))
+        return answer
 
     async def renew(self, call: Call) -> None:
         """Keeps a long call's record, and with it the call's right to write."""
@@ -108,9 +112,9 @@ class Claims:
         call.deadline = deadline or call.deadline
 
 
-def _result_of(reply: list[bytes]) -> bytes:
+def _result_of(reply: Any) -> bytes:
     match reply:
-        case [b"done", result] if result:
+        case [b"done", bytes(result)] if result:
             return result
         case [b"done", _]:
             raise OutcomeUnknown(
@@ -119,7 +123,9 @@ def _result_of(reply: list[bytes]) -> bytes:
         case [b"conflict"]:
             raise MCPError(INVALID_PARAMS, "This Idempotency-Key was first used with other arguments")
         case [b"full"]:
-            raise Unavailable("too many Idempotency-Keys are remembered (MCP_REPLICAS_MAX_IDEMPOTENCY_KEYS)")
+            raise Unavailable(
+                "too many Idempotency-Keys are remembered for this caller (MCP_REPLICAS_MAX_IDEMPOTENCY_KEYS)"
+            )
         case [b"late"]:
             raise OutcomeUnknown(TOO_LATE)
     raise OutcomeUnknown("an earlier attempt at this call died or was cancelled, and the call is not run twice")

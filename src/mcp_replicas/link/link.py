@@ -53,15 +53,15 @@ class Link:
         constants = {
             "PREFIX": f"'{self.prefix}'",
             "RECORD_MS": settings.record_seconds * 1000,
+            "KEY_MS": settings.idempotency_seconds * 1000,
             "RECORD_BYTES": settings.record_bytes,
-            "RESULT_BYTES": settings.result_bytes,
             "BULK_BYTES": BULK_BYTES,
             "SHARE": SHARE,
         }
         self._constants = "".join(f"local {name} = {value}\n" for name, value in constants.items())
         self._sources: list[str] = []
         durability = Durability(settings, self.prefix, has_sentinels=bool(self.address.sentinels))
-        self._lanes = {lane: Pipeline(self.address, durability, self._sources) for lane in get_args(Lane)}
+        self._lanes = {lane: Pipeline(self.address, durability, self._sources, self.timeout) for lane in get_args(Lane)}
         self._main = self._lanes["main"]
         self._future = asyncio.get_running_loop().create_future
         self._tokens = map(f"{secrets.token_hex(8)}.{{}}".format, count())

@@ -23,6 +23,7 @@ RECONNECT_DELAY = 0.1
 BATCH_BYTES = 2 * 2**20
 SLOWEST_BYTES_A_SECOND = 2 * 2**20  # a large batch gets this much more time
 INSPECTION_INTERVAL = 1.0
+MAX_PATIENT = 5000  # commands that may wait longer than usual, so that a long outage cannot fill the memory
 
 
 class Command:
@@ -58,11 +59,12 @@ class Pipeline:
     `OutcomeUnknown` if it may have had an effect, and otherwise `Unavailable`. A long queue alone fails no command.
     """
 
-    def __init__(self, address: Address, durability: Durability, scripts: Sequence[str]) -> None:
+    def __init__(self, address: Address, durability: Durability, scripts: Sequence[str], usual_patience: float) -> None:
         self.fault: str | None = "not connected yet"
         self._address = address
         self._durability = durability
         self._scripts = scripts
+        self._usual_patience = usual_patience
         self._queue: deque[Command] = deque()
         self._has_work = asyncio.Event()
         self._connection: AbstractConnection | None = None
@@ -145,10 +147,11 @@ class Pipeline:
         self._down_since = down_since = self._down_since or now - waited
         queued, self._queue = self._queue, deque()
         for command in queued:
-            if now < max(command.queued_at, down_since) + command.patience:
+            patience = command.patience if len(self._queue) < MAX_PATIENT else self._usual_patience
+            if now < max(command.queued_at, down_since) + patience:
                 self._queue.append(command)
             else:
-                command.fail(f"Redis was unavailable for {command.patience:g} s", may_have_run=command.sends > 0)
+                command.fail(f"Redis was unavailable for {patience:g} s", may_have_run=command.sends > 0)
         await asyncio.sleep(RECONNECT_DELAY)
 
     async def _disconnect(self) -> None:

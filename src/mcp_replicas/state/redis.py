@@ -1,28 +1,34 @@
-"""State in Redis, where a write applies once however often it is sent."""
+"""State in Redis, where a write applies once however often it is sent, and a replay reads what was first read."""
 
 import asyncio
-import hashlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from time import monotonic, time
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from .. import metrics
 from ..calls.call import Call, current_call
-from ..calls.claims import TOO_LATE
-from ..link.link import Argument, Link
-from ..outcomes import NoSession, OutcomeUnknown, Unavailable
+from ..calls.claims import KEEP_VALUE
+from ..calls.journal import DIGEST, VALUE, sha1
+from ..calls.replay import DIVERGED, NOT_KEPT, SUPERSEDED, TOO_LATE, Replays
+from ..link.commands import Argument
+from ..link.link import Link
+from ..outcomes import NoSession, Unavailable
 from ..settings import Settings
+from .threads import is_untracked
 
 _VALUE = Path(__file__).with_name("value.lua").read_text()
 _WRITE = Path(__file__).with_name("write.lua").read_text()
 _SHA1_LENGTH = 40
 
+Details = tuple[bytes, int | str, str]  # of a write: the value, its time to live, and the digest that it replaces
+
 
 class _Changed(Exception):
-    """Another writer came first."""
+    """Another writer came first. `current` is the value, or the size of a large one."""
 
-    def __init__(self, current: bytes | None) -> None:
+    def __init__(self, current: bytes | int | None) -> None:
         self.current = current
 
 
@@ -31,13 +37,16 @@ class RedisState:
 
     def __init__(self, link: Link, settings: Settings) -> None:
         self.link = link
+        self.replays = Replays(link)
         self.read = link.script(_VALUE + "return read()", keys=1)
-        self.write = link.script(_VALUE + _WRITE, keys=2, has_effect=True)
+        self.read_if_small = link.script(_VALUE + "return read_if_small()", keys=1)
+        self.write = link.script(_VALUE + KEEP_VALUE + _WRITE, keys=2, has_effect=True)
         self.turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self.result_bytes = settings.result_bytes
         self._record_seconds = settings.record_seconds
 
-    def writer(self) -> Call:
-        """The current call. A write outside a call, or long after it, is a call of its own."""
+    def call(self) -> Call:
+        """The current call. A step outside a call, or long after it, is a call of its own."""
         call = current_call.get()
         if call is None or (call.may_outlive_record and (time() + self.link.timeout) * 1000 > call.deadline):
             return Call(self.link.token(), self._record_seconds)
@@ -45,7 +54,10 @@ class RedisState:
 
 
 class RedisBackend:
-    """The deployment's state, or with `session`, the key of a session's hash, that session's."""
+    """The deployment's state, or with `session`, the key of a session's hash, that session's.
+
+    Each read and write is a step of the current call, with a name in that call's journal.
+    """
 
     __slots__ = ("_session", "_state")
 
@@ -54,39 +66,58 @@ class RedisBackend:
         self._session = session
 
     async def get(self, key: str) -> bytes | None:
-        value: bytes | None = await self._state.read(*self._place(key))
+        call = self._state.call()
+        if not call.is_journaled:
+            return await self._fetch(call, key)
+        name = call.journal.name_read(self._scoped(key))
+        is_recorded, value = await self._read(call, key, name)
+        if not is_recorded:
+            call.journal.add_read(name, value, self._state.result_bytes)
         return value
 
     async def add(self, key: str, amount: int) -> int:
-        return int(await self._write(key, f"add {amount}"))
+        return int(await self._write_anew(key, f"add {amount}"))
 
     async def set(self, key: str, value: bytes, ttl: int | None) -> None:
-        await self._write(key, f"set {_sha1(value)}", value, ttl or "none")
+        await self._write_anew(key, f"set {sha1(value)}", (value, ttl or "none", ""))
 
     async def delete(self, key: str) -> bool:
-        return bool(await self._write(key, "delete"))
+        return bool(await self._write_anew(key, "delete"))
 
     async def update(self, key: str, change: Callable[[bytes | None], bytes], ttl: int | None) -> bytes:
-        call = self._state.writer()
-        identity = call, call.next_write(self._scoped(key))
-        link, asked = self._state.link, monotonic()
+        """A read, and a write on the condition that the value is still the same. A replay calls `change` again."""
+        state, call = self._state, self._state.call()
+        write = call.journal.name_write(self._scoped(key))
+        read = f"read for {write}"
+        if replay := state.replays.of(call):
+            if await replay.has(write) and not await replay.has(read):
+                return await self._repeat_update_without_read(call, key, write)
+            await replay.before(read)  # before its turn, which the writes that it waits for may need
+        asked = monotonic()
         # A worker's updates of one key take turns, so only workers race, not calls.
-        async with self._state.turns.setdefault(self._place(key), asyncio.Lock()):
-            if link.fault and monotonic() > asked + link.timeout:
-                raise _unless_tried(call, Unavailable(f"Redis was unavailable for {link.timeout:g} s"))
-            # The first try only reads, and finds a replay before `change` can see its own effect.
-            new, expected = b"", "unread"
+        async with state.turns.setdefault(self._place(key), asyncio.Lock()):
+            if state.link.fault and monotonic() > asked + state.link.timeout:
+                raise call.error_for_step(Unavailable(f"Redis was unavailable for {state.link.timeout:g} s"))
+            is_recorded, old = await self._read(call, key, read)
             while True:
+                if call.is_journaled and not is_recorded:
+                    call.journal.add_read(read, old, state.result_bytes)
+                new, expected = change(old), sha1(old) if old else ""
                 try:
-                    result = await self._write(key, "update", new, ttl or "keep", expected, identity=identity)
+                    digest = await self._write(call, key, write, "update", (new, ttl or "keep", expected))
                     break
                 except _Changed as changed:
-                    new, expected = change(changed.current), _sha1(changed.current) if changed.current else ""
-        if result[:_SHA1_LENGTH].decode() == _sha1(new):
-            return new
-        if not result[_SHA1_LENGTH:]:
-            raise OutcomeUnknown("an earlier attempt made this update, but its result was too large to keep")
-        return result[_SHA1_LENGTH:]
+                    is_recorded, old = False, await self._fetch(call, key, changed)
+        if digest[:_SHA1_LENGTH].decode() != sha1(new):
+            raise call.diverged(DIVERGED)
+        return new
+
+    async def _repeat_update_without_read(self, call: Call, key: str, write: str) -> bytes:
+        """Release 0.1.0 recorded an update's new value, after its digest, and not the old one."""
+        new = (await self._write(call, key, write, "update", (b"", "keep", "unread")))[_SHA1_LENGTH:]
+        if not new:
+            raise call.diverged(NOT_KEPT)
+        return new
 
     def _place(self, key: str) -> tuple[str, str]:
         return (self._session, key) if self._session else (self._state.link.prefix + key, "")
@@ -94,43 +125,78 @@ class RedisBackend:
     def _scoped(self, key: str) -> str:
         return f"session:{key}" if self._session else key
 
-    async def _write(
-        self, key: str, operation: str, *arguments: Argument, identity: tuple[Call, str] | None = None
-    ) -> bytes:
+    async def _read(self, call: Call, key: str, name: str) -> tuple[bool, bytes | None]:
+        """Whether an earlier attempt recorded this read, and the value that it saw, or else the current one."""
+        replay = self._state.replays.of(call)
+        if replay is None or not await replay.before(name):
+            return False, await self._fetch(call, key)
+        entry = await replay.recorded_read(name)
+        if entry.startswith(VALUE):
+            return True, entry.removeprefix(VALUE) or None
+        value = await self._fetch(call, key)
+        if entry != DIGEST + sha1(value or b"").encode():
+            raise replay.fail(NOT_KEPT)
+        return True, value
+
+    async def _fetch(self, call: Call, key: str, changed: _Changed | None = None) -> bytes | None:
+        """A large value is asked for a second time, with its size, so that it travels in the bulk lane."""
+        try:
+            value: Any = changed.current if changed else await self._state.read_if_small(*self._place(key))
+            if isinstance(value, int):
+                value = await self._state.read(*self._place(key), reply_bytes=value)
+        except Unavailable as failure:
+            raise call.error_for_step(failure) from None
+        return cast(bytes | None, value)
+
+    def _write_anew(self, key: str, operation: str, details: Details | None = None) -> Awaitable[bytes]:
+        call = self._state.call()
+        return self._write(call, key, call.journal.name_write(self._scoped(key)), operation, details)
+
+    async def _write(self, call: Call, key: str, write: str, operation: str, details: Details | None) -> bytes:
         state = self._state
-        call, write = identity or (call := state.writer(), call.next_write(self._scoped(key)))
+        if replay := state.replays.of(call):
+            await replay.before(write)
+        elif is_untracked.get():
+            await state.replays.forbid_for_running_calls()
         redis_key, field = self._place(key)
+        arguments: tuple[Argument, ...] = details or ()
+        if reads := call.journal.take_unsaved():
+            arguments = (*(details or ("", "", "")), call.caller, *reads)
         call.effects += 1  # now, since the call may end while this is still on its way
         try:
             reply = await state.write(
-                redis_key, state.link.records + call.record, field, write, call.deadline, operation, *arguments
+                redis_key,
+                state.link.records + call.record,
+                field,
+                write,
+                call.deadline,
+                replay.name if replay else "",
+                operation,
+                *arguments,
             )
-            return reply if isinstance(reply, bytes) else _not_written(reply, operation)
-        except (Unavailable, _Changed) as failure:
+            return reply if isinstance(reply, bytes) else _not_written(reply, call, write, operation)
+        except Unavailable as failure:
             call.effects -= 1
-            raise _unless_tried(call, failure) from None
+            raise call.error_for_step(failure) from None
+        except _Changed:
+            call.effects -= 1
+            raise
 
 
-def _unless_tried(call: Call, failure: Exception) -> Exception:
-    """A tool that catches `Unavailable` may rely on this write not having been made, by any attempt."""
-    return call.verdict_on(failure) if call.was_tried and isinstance(failure, Unavailable) else failure
-
-
-def _not_written(reply: list[bytes], operation: str) -> bytes:
+def _not_written(reply: list[Any], call: Call, write: str, operation: str) -> bytes:
     match reply:
-        case [b"repeat", record]:
-            first_operation, _, result = record.partition(b"=")
+        case [b"repeat", bytes(entry)]:
+            first_operation, _, result = entry.partition(b"=")
             if first_operation.decode() != operation:
-                raise OutcomeUnknown("an earlier attempt at this call made a different write")
+                raise call.diverged(DIVERGED)
             metrics.replays.labels("write").inc()
+            if call.replay:
+                call.replay.repeated(write)
             return result
         case [b"changed", current]:
             raise _Changed(current)
         case [b"no session"]:
             raise NoSession("it has ended")
-    raise OutcomeUnknown(TOO_LATE)
-
-
-def _sha1(value: bytes) -> str:
-    """The one hash that Redis's Lua has."""
-    return hashlib.sha1(value, usedforsecurity=False).hexdigest()
+        case [b"superseded"]:
+            raise call.diverged(SUPERSEDED)
+    raise call.diverged(TOO_LATE)

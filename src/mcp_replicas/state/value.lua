@@ -13,6 +13,12 @@ local function read()
   return false
 end
 
+-- The value, or only its size if it is large.
+local function read_if_small()
+  local size = field == '' and redis.call('STRLEN', key) or redis.call('HSTRLEN', key, field)
+  return size > BULK_BYTES and size or read()
+end
+
 -- Frees some of a session's expired values, which nobody may ever read again.
 local function sweep()
   local sample = redis.call('HRANDFIELD', key, 8)

@@ -1,11 +1,20 @@
--- Checks for a repeat and writes, in one step. Returns the result, or {why not, detail}.
+-- Checks for a repeat, records the reads that came before, and writes, in one step.
+-- Returns the result, or {why not, detail}. After `caller` come the reads, as names and entries in turn.
 local record = KEYS[2]
-local _, write, deadline, operation, value, ttl, expected = unpack(ARGV)
+local _, write, deadline, replay, operation, value, ttl, expected, caller = unpack(ARGV, 1, 9)
 
-local earlier = redis.call('HGET', record, write)
+local earlier, allowed_replay = unpack(redis.call('HMGET', record, write, 'replay'))
 if earlier then return {'repeat', earlier} end
 if now >= tonumber(deadline) then return {'late'} end
+if (allowed_replay or '') ~= replay then return {'superseded'} end
 if field ~= '' and redis.call('EXISTS', key) == 0 then return {'no session'} end
+
+for i = 10, #ARGV, 2 do
+  -- A full Redis refuses only a script that has not written yet, and would not refuse a quota's clean-up.
+  redis.call('HSET', record, ARGV[i], '')
+  keep_value('reads', caller, record, ARGV[i], ARGV[i + 1])
+end
+if caller then keep(record, deadline) end
 
 local verb, result = string.sub(operation, 1, 3), ''
 if verb == 'add' then
@@ -19,12 +28,11 @@ elseif verb == 'del' then
   erase()
 else
   local current = read()
-  if expected ~= (current and redis.sha1hex(current) or '') then return {'changed', current} end
+  if expected ~= (current and redis.sha1hex(current) or '') then return {'changed', read_if_small()} end
   put(value, ttl)
-  local kept = #value <= 40 or #value <= RESULT_BYTES and afford('values', #value, RECORD_BYTES, RECORD_MS)
-  result = redis.sha1hex(value) .. (kept and value or '')
+  result = redis.sha1hex(value)
 end
 
 redis.call('HSET', record, write, operation .. '=' .. result)
 keep(record, deadline)
-return verb == 'upd' and string.sub(result, 1, 40) or result
+return result

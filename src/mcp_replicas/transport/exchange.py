@@ -12,7 +12,7 @@ from mcp_types.methods import SPEC_CLIENT_METHODS
 
 from .. import sdk
 from ..calls.call import current_call
-from ..outcomes import Unavailable
+from ..outcomes import OutcomeUnknown, Unavailable
 from ..sessions.facts import LightConnection
 from . import lifecycle, modern, wire
 from .answer import Answer, of_failure, of_result
@@ -27,6 +27,7 @@ _WITHOUT_EFFECTS = frozenset(SPEC_CLIENT_METHODS) - {"tools/call"}
 
 
 class Exchange:
+    _has_started = False
     _route: InboundModernRoute | None = None
     _vigil: Pulse | None = None
     _tending: "asyncio.Task[None] | None" = None
@@ -34,6 +35,7 @@ class Exchange:
 
     def __init__(self, inbound: Inbound, request: JSONRPCRequest) -> None:
         self.request_id = request.id
+        self.caller = inbound.call.caller
         self._inbound = inbound
         self._worker = inbound.worker
         self._request = request
@@ -92,12 +94,16 @@ class Exchange:
         else:
             connection = await self._join_session()
 
+        call = inbound.call
         if request.method in _WITHOUT_EFFECTS:
+            call.may_rerun, call.is_journaled = True, call.may_be_retried
             return await self._run(connection)
-        call, is_keyed = inbound.call, b"idempotency-key" in inbound.headers
+        is_keyed = b"idempotency-key" in inbound.headers
         call.may_rerun = bool(self._tool) and worker.hosted.may_rerun(self._tool)
-        if (is_keyed or call.may_be_retried) and inbound.is_tied_here:
-            call.may_rerun = False  # the session's state is in memory, which keeps no record of writes
+        if is_keyed or call.may_be_retried:
+            if inbound.is_tied_here:
+                call.may_rerun = False  # the session's state is in memory, which keeps no record of writes
+            call.is_journaled = call.may_rerun
         if is_keyed or (call.may_be_retried and worker.claims and not call.may_rerun):
             return await run_once(inbound, request, lambda: self._run(connection))
         return await self._run(connection)
@@ -118,17 +124,36 @@ class Exchange:
         return self._channel.join(session)
 
     async def _run(self, connection: LightConnection) -> Answer:
+        call, replays = self._inbound.call, self._worker.replays
+        try:
+            # A tool's replay starts now. That of any other method starts if it uses state, so it needs no Redis.
+            if replays and self._tool and call.is_journaled:
+                if replay := replays.of(call):
+                    await replay.begin()
+                replays.running.add(call)
+            answer = await self._dispatch(connection)
+            if call.replay and answer.outcome != "unknown":
+                await call.replay.close()
+            return answer
+        except OutcomeUnknown as error:
+            return self._failure(error)
+        finally:
+            if replays:
+                replays.running.discard(call)
+            await self._channel.release(connection)
+
+    async def _dispatch(self, connection: LightConnection) -> Answer:
         worker, channel, method = self._worker, self._channel, self._request.method
         runner = ServerRunner(worker.hosted.kernel, connection, worker.lifespan_state)
-        self._inbound.call.effects += not (self._inbound.call.may_rerun or method in _WITHOUT_EFFECTS)
+        self._has_started = True
+        if not self._inbound.call.may_rerun:
+            self._inbound.call.effects += 1  # the tool itself
         try:
             if channel.session and worker.sessions and method in lifecycle.METHODS:
                 return of_result(await lifecycle.run(worker.sessions, runner, channel, method, self._request.params))
             return of_result(await sdk.on_request(runner, channel, method, self._request.params))
         except Exception as error:
             return self._failure(error)
-        finally:
-            await channel.release(connection)
 
     def _failure(self, cause: Exception) -> Answer:
         if isinstance(cause, Refusal) or self._request.method == "initialize":  # these name no session
@@ -144,12 +169,12 @@ class Exchange:
     def cancel(self, error: MCPError) -> None:
         self._stop(wire.error_member(error.error))
 
-    def _stop(self, member: bytes) -> None:
+    def _stop(self, member: bytes, status: int = 200) -> None:
         """Answers at once, since a sync tool cannot be interrupted."""
         if not self._scope.cancel_called:
             self._scope.cancel()
             self._channel.cancel_requested.set()
-            self._answering = spawn(self._channel.answer(200, member))
+            self._answering = spawn(self._channel.answer(status, member))
 
     def _client_left(self) -> None:
         was_open, self._reply.is_open = self._reply.is_open, False
@@ -162,7 +187,19 @@ class Exchange:
         """Waiting for an answer from a client that has left, and may never come back."""
         return not self._reply.is_open and self._channel.open_questions > 0
 
+    def _is_better_off_elsewhere(self) -> bool:
+        """Whether it is held up by this worker's lost Redis, and another replica could still take it."""
+        call = self._inbound.call
+        if self._reply.has_begun or not self._inbound.should_be_handed_back:
+            return False
+        return not self._has_started or (call.may_rerun and not (self._tool and call.journal.is_empty))
+
     def _beat(self) -> None:
+        if self._is_better_off_elsewhere():  # a heartbeat would tie it to this replica
+            # nginx takes 503 to mean that nothing ran, and 502 that something may have.
+            error = self._inbound.call.verdict_on(Unavailable("this replica has lost Redis"))
+            self._stop(wire.error_member(error.error), 502 if self._has_started else 503)
+            return
         if self.is_abandoned:
             self._worker.traffic.abandoned[self] = None
         spawn(self._channel.heartbeat())

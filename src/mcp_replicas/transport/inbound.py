@@ -58,6 +58,8 @@ class Inbound:
             # FastMCP would key a caller's state on an id that any other caller can send too.
             del self.headers[b"mcp-session-id"]
             scope["headers"][:] = [header for header in scope["headers"] if header[0] != b"mcp-session-id"]
+        if self.should_be_handed_back:
+            raise try_later(self.call, 503, "this replica has lost Redis")
 
     @property
     def has_sessions(self) -> bool:
@@ -67,6 +69,12 @@ class Inbound:
     def is_tied_here(self) -> bool:
         """Whether it belongs to a session that lives in this process."""
         return self.worker.settings.profile == "sticky" and not self.modern and b"mcp-session-id" in self.headers
+
+    @property
+    def should_be_handed_back(self) -> bool:
+        """Whether this worker has lost Redis, and nginx would give the request to another replica."""
+        link = self.worker.link
+        return self.call.may_be_handed_back and link is not None and link.fault is not None and not self.is_tied_here
 
     @property
     def sessionless_facts(self) -> Facts:

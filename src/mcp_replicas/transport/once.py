@@ -23,20 +23,24 @@ async def run_once(inbound: Inbound, request: JSONRPCRequest, run: Callable[[], 
             key, worker.hosted.key_scope() or inbound.principal, request.method, request.params or {}, inbound.modern
         )
     call.claimant = next(worker.names)
-    has_started, answer = False, None
+    if stored := await claims.claim(call, fingerprint):
+        return _replayed(stored)
     try:
-        if stored := await claims.claim(call, fingerprint):
-            metrics.replays.labels("result").inc()
-            return Answer(int(stored[:3]), stored[3:], "replayed")
-        has_started = True
         answer = await run()
-    finally:
-        if answer is None:
-            claims.give_up(call, has_started=has_started or call.was_tried)
+    except BaseException:
+        claims.abandon(call)
+        raise
     if call.may_rerun and answer.outcome in ("unknown", "unavailable"):  # a repeat can do better
-        claims.give_up(call, has_started=True)
+        claims.abandon(call)
         return answer
-    storing = claims.finish(call, b"%d%b" % answer[:2], keyed=key is not None)
+    storing = claims.finish(call, b"%d%b" % answer[:2])
     if key is not None:  # a caller who has seen the result must be able to get it again
-        await asyncio.wait([storing])
+        await asyncio.wait([storing], timeout=worker.settings.redis_timeout)
+        if storing.done() and not storing.exception() and storing.result():
+            return _replayed(await claims.result_of_successor(call, fingerprint))
     return answer
+
+
+def _replayed(stored: bytes) -> Answer:
+    metrics.replays.labels("result").inc()
+    return Answer(int(stored[:3]), stored[3:], "replayed")

@@ -12,6 +12,7 @@ from ..settings import Settings
 from .wire import Refusal
 
 HEADER = b"x-replicas-stamp"
+HAND_BACK_HEADER = b"x-replicas-hand-back"  # present while nginx has another replica left to try
 
 
 class Stamps:
@@ -39,6 +40,7 @@ class Stamps:
         scope["client"] = (client, 0)
         call = Call(request_id, self._record_seconds, float(born))
         call.may_be_retried = True
+        call.may_be_handed_back = HAND_BACK_HEADER in headers
         if attempt != "first":
             call.was_tried = True
             metrics.replays.labels("failover").inc()

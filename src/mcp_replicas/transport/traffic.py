@@ -12,6 +12,7 @@ from mcp_types import RequestId
 
 from ..calls.call import Call
 from ..outcomes import OutcomeUnknown, Unavailable
+from ..quota import Shares
 from ..settings import Settings
 from .wire import Refusal
 
@@ -27,6 +28,7 @@ class Stream(Protocol):
 
 class Running(Protocol):
     request_id: RequestId
+    caller: str
 
     @property
     def is_abandoned(self) -> bool: ...
@@ -47,7 +49,7 @@ def try_later(call: Call, status: int, cause: str, seconds: int = 1) -> Refusal:
 
 class Traffic:
     def __init__(self, settings: Settings) -> None:
-        self.calls: set[Running] = set()
+        self.calls: Shares[Running] = Shares(settings.max_calls)
         self.streams: set[Stream] = set()
         self.unwatched: set[Running] = set()
         self.abandoned: dict[Running, None] = {}  # oldest first
@@ -64,14 +66,15 @@ class Traffic:
             if not is_tied_here:
                 raise try_later(call, 503, "this replica is shutting down")
             self._admitted_at = monotonic()
-        if len(self.calls) >= self._settings.max_calls and not self._make_room():
+        if not self.calls.has_room_for(call.caller) and not self._make_room(call.caller):
             raise try_later(call, 503, "too many calls are running (MCP_REPLICAS_MAX_CALLS)")
 
-    def _make_room(self) -> bool:
-        while self.abandoned:
-            del self.abandoned[oldest := next(iter(self.abandoned))]
-            if oldest.is_abandoned:
-                oldest.cancel(OutcomeUnknown("the call's question went unanswered, and its place was needed"))
+    def _make_room(self, caller: str) -> bool:
+        """A caller that is over its share may only take the place of a call of its own."""
+        for running in self.abandoned:
+            if running.is_abandoned and (running.caller == caller or not self.calls.is_held_by(caller)):
+                del self.abandoned[running]
+                running.cancel(OutcomeUnknown("the call's question went unanswered, and its place was needed"))
                 return True
         return False
 

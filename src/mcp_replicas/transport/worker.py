@@ -14,6 +14,7 @@ from mcp.shared.subscriptions import ServerEvent
 from .. import metrics
 from ..calls.claims import Claims
 from ..calls.rate_limit import RateLimit
+from ..calls.replay import Replays
 from ..link.link import ATTEMPT_TIMEOUT, Link
 from ..link.mailbox import Mailbox
 from ..outcomes import Unavailable
@@ -27,8 +28,8 @@ from ..sessions.signals import RedisSignals, Signals
 from ..settings import Settings
 from ..state import home
 from ..state.backend import Backend
-from ..state.memory import MemoryBackend
 from ..state.redis import RedisBackend, RedisState
+from ..state.threads import carry_calls_into_pools
 from .questions import Questions
 from .traffic import Traffic
 
@@ -62,13 +63,14 @@ class Worker:
         self.ready = asyncio.Event()
         self.link: Link | None = None
         self.claims: Claims | None = None
+        self.replays: Replays | None = None
         self.rate_limit: RateLimit | None = None
         self.sessions: Sessions | None = None
         self.signals = Signals(self.id)
         self.changes = Changes()
         self._ring = ring
         self._mailbox: Mailbox | None = None
-        self._backend: Backend = MemoryBackend()
+        self._backend: Backend = home.memory
         if settings.uses_redis:
             self._use_redis()
         if settings.profile == "sticky":
@@ -89,6 +91,7 @@ class Worker:
         state = RedisState(link, settings)
         self._backend = RedisBackend(state)
         self.claims = Claims(link, settings)
+        self.replays = state.replays
         if not self.hosted.has_own_bus:
             self.changes = RedisChanges(link, mailbox)
         if settings.rate_limit:
@@ -107,6 +110,7 @@ class Worker:
             jobs += [self._mailbox.be_present(), self._mailbox.run()]
         tasks = [asyncio.create_task(job) for job in jobs]
         home.settle(home.Home(self._backend))
+        carry_calls_into_pools()
         try:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.ready.wait(), ATTEMPT_TIMEOUT)

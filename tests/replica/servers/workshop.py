@@ -13,7 +13,7 @@ from mcp.server.mcpserver import Context, Elicit, Resolve
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel
 
-from mcp_replicas import Counter, Store, replayable
+from mcp_replicas import Counter, Store, Unavailable, replayable
 
 mcp = MCPServer("workshop")
 Steps = list[tuple[str, list[Any], dict[str, Any]]]
@@ -45,6 +45,11 @@ async def perform(verb, arguments, options):
             return os.getpid()
         case "add_pid", name:
             return await Counter(name).add(os.getpid())
+        case "error_of", step:
+            try:
+                await perform(*step)
+            except Unavailable as error:
+                return str(error)
         case "together", *steps:
             return await asyncio.gather(*(perform(*step) for step in steps))
         case _:

@@ -1,0 +1,54 @@
+-- Put before the scripts that keep a result, or a value that was read, in a call's record.
+-- A retry comes soon or never. So a caller that has used its share of the quota loses its oldest values, not its newest.
+local ALWAYS_KEPT_BYTES = 512
+
+local function lifetime_of(record)
+  local keyed = PREFIX .. 'call:key:'
+  if string.sub(record, 1, #keyed) == keyed then return KEY_MS, 'keyed-' end
+  return RECORD_MS, ''
+end
+
+-- A caller's ledger lists its kept values, oldest first, each as [period, size, record, field].
+local function oldest_in(ledger)
+  local entry = redis.call('LINDEX', ledger, 0)
+  if entry then return unpack(cjson.decode(entry)) end
+end
+
+local function has_expired(period) return period and tonumber(period) <= now end
+
+-- Drops the caller's oldest values until `size` fits. A caller that is over its share gives back more than it takes.
+local function make_room(quota, caller, ledger, size)
+  local all, own = quota_keys(quota, caller)
+  local held, total, freed = quota_used(own), quota_used(all), 0
+  while not has_room(held - freed, total - freed, size, RECORD_BYTES) do
+    local period, old_size, record, field = oldest_in(ledger)
+    if not period or freed >= 2 * size then return freed >= size end
+    redis.call('LPOP', ledger)
+    if not has_expired(period) then
+      if redis.call('HEXISTS', record, field) == 1 then redis.call('HSET', record, field, '') end
+      charge_quota(quota, caller, -old_size, period)
+      freed = freed + old_size
+    end
+  end
+  return true
+end
+
+-- Sets the field to `value`, or to '' if there is no room. `kind` is 'results' or 'reads'.
+local function keep_value(kind, caller, record, field, value)
+  if #value > ALWAYS_KEPT_BYTES then
+    local lifetime, keyed = lifetime_of(record)
+    local quota, size = keyed .. kind, #value + #field
+    local ledger, period = PREFIX .. 'kept:' .. quota .. ':' .. caller, current_period(lifetime)
+    for _ = 1, 2 do  -- more than are added, so that expired entries cannot pile up
+      if has_expired(oldest_in(ledger)) then redis.call('LPOP', ledger) end
+    end
+    if make_room(quota, caller, ledger, size) then
+      charge_quota(quota, caller, size, period)
+      redis.call('RPUSH', ledger, cjson.encode({period, size, record, field}))
+      keep(ledger, period)
+    else
+      value = ''
+    end
+  end
+  redis.call('HSET', record, field, value)
+end

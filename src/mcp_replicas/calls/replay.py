@@ -1,0 +1,145 @@
+"""Keeps an attempt that follows another from making a different history."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import Any
+
+from ..link.commands import unawaited
+from ..link.link import Link, Script
+from ..outcomes import OutcomeUnknown, Unavailable
+from .call import Call
+from .journal import is_write
+
+# How long a new step waits for the tool's other tasks to repeat the recorded writes.
+CATCH_UP_SECONDS = 3.0
+
+TOO_LATE = "this attempt is older than the records of repeats (a frozen replica, or clocks that disagree)"
+SUPERSEDED = "another attempt at this call has taken over"
+DIVERGED = "an earlier attempt at this call made other writes. A replayable tool must write the same each time"
+NOT_KEPT = (
+    "a value that an earlier attempt read has changed, and was not kept "
+    "(MCP_REPLICAS_RESULT_BYTES, MCP_REPLICAS_RECORD_BYTES)"
+)
+_TIE = "To tie a thread to its call, use a ThreadPoolExecutor or contextvars.copy_context().run"
+_UNTRACKED = f"a thread that was tied to no call wrote during an earlier attempt, so the call is not run again. {_TIE}"
+
+
+class Replays:
+    """Starts the replays of one worker, and knows which of its running calls could be replayed elsewhere."""
+
+    def __init__(self, link: Link) -> None:
+        def script(name: str) -> Script:
+            return link.script(Path(__file__).with_name(f"{name}.lua").read_text(), keys=1, when_full=True)
+
+        self.link = link
+        self.take_over, self.close, self._mark_untracked = script("take_over"), script("close"), script("untracked")
+        self.entry = link.script("return redis.call('HGET', KEYS[1], ARGV[1])", keys=1, lane="bulk")
+        self.running: set[Call] = set()
+
+    def of(self, call: Call) -> "Replay | None":
+        """None for a first attempt. The first use starts the replay."""
+        if call.replay is None and call.was_tried and call.is_journaled:
+            call.replay = Replay(self, call)
+        return call.replay
+
+    async def forbid_for_running_calls(self) -> None:
+        """Comes before a write that is tied to no call, and so may be part of any: a replay would make it again."""
+        calls = [call for call in self.running if not call.is_untracked]
+        marks = [
+            self._mark_untracked(
+                self.link.records + call.record, call.replay.name if call.replay else "", call.deadline
+            )
+            for call in calls
+        ]
+        if not all(await asyncio.gather(*marks)):
+            raise OutcomeUnknown(f"this thread is tied to no call, and may be part of one that has moved. {_TIE}")
+        for call in calls:
+            call.is_untracked = True
+            call.effects += 1
+
+
+class Replay:
+    """An attempt at a call that an earlier attempt may have run in part.
+
+    It first takes over the call's record, after which earlier attempts can make no new write. It may then repeat
+    the recorded steps in any order, but may take no new step until it has repeated every recorded write. A replay
+    that breaks this rule has diverged: it makes no more writes, and its outcome is unknown, whatever the tool returns.
+    """
+
+    def __init__(self, scripts: Replays, call: Call) -> None:
+        self.name = scripts.link.token()
+        self._scripts = scripts
+        self._record = scripts.link.records + call.record
+        self._was_closed = False
+        self._recorded: set[str] = set()
+        self._writes_to_repeat: set[str] = set()
+        self._caught_up = asyncio.Event()
+        self._failure: str | None = None
+        self._taking_over = asyncio.create_task(self._take_over(call.deadline))
+        unawaited(self._taking_over)
+
+    async def _take_over(self, deadline: int) -> None:
+        match await self._ask(self._scripts.take_over(self._record, self.name, deadline)):
+            case [state, fields]:
+                self._was_closed = state == b"closed"
+                self._recorded = {field.decode() for field in fields}
+                self._writes_to_repeat = set(filter(is_write, self._recorded))
+                if not self._writes_to_repeat:
+                    self._caught_up.set()
+            case [b"untracked"]:
+                self.fail(_UNTRACKED)
+            case _:
+                self.fail(TOO_LATE)
+
+    async def begin(self) -> None:
+        """Waits until it has taken over. Raises if it may not go on."""
+        await asyncio.shield(self._taking_over)
+        if self._failure:
+            raise OutcomeUnknown(self._failure)
+
+    async def has(self, step: str) -> bool:
+        """Whether the read or write named `step` is recorded."""
+        await self.begin()
+        return step in self._recorded
+
+    async def before(self, step: str) -> bool:
+        """Waits until `step` may be taken. Returns whether it is recorded."""
+        if await self.has(step):
+            return True
+        if not self._caught_up.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._caught_up.wait(), CATCH_UP_SECONDS)
+            if self._failure or not self._caught_up.is_set():
+                raise self.fail(DIVERGED)
+        return False
+
+    async def recorded_read(self, step: str) -> bytes:
+        entry: bytes | None = await self._ask(self._scripts.entry(self._record, step))
+        return entry or b""
+
+    def repeated(self, write: str) -> None:
+        self._writes_to_repeat.discard(write)
+        if not self._writes_to_repeat:
+            self._caught_up.set()
+
+    def fail(self, cause: str) -> OutcomeUnknown:
+        """Ends the replay, and returns the error to raise. The first cause stands."""
+        self._failure = self._failure or cause
+        self._caught_up.set()
+        return OutcomeUnknown(self._failure)
+
+    async def close(self) -> None:
+        """Raises unless this attempt's answer accounts for every write that the call has made or will make."""
+        await self.begin()
+        if self._writes_to_repeat:
+            raise self.fail(DIVERGED)
+        if not self._was_closed and not await self._ask(self._scripts.close(self._record, self.name)):
+            raise self.fail(SUPERSEDED)
+
+    async def _ask(self, answer: Awaitable[Any]) -> Any:
+        try:
+            return await answer
+        except Unavailable as failure:
+            raise self.fail(f"{failure.cause}, and an earlier attempt may have taken effect") from None
