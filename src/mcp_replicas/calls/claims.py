@@ -18,6 +18,7 @@ from .replay import TOO_LATE
 # After Redis comes back, live workers need a moment to show themselves again.
 ORPHAN_GRACE = 1.5
 _POLL = 0.05
+_KEY_NOT_CHECKED = "If you have sent this Idempotency-Key before, that request may have run: retry with the same key"
 
 KEEP_VALUE = Path(__file__).with_name("keep_value.lua").read_text()
 
@@ -57,9 +58,11 @@ class Claims:
         """
         try:
             reply = await self._contend(call, fingerprint, may_take_over=call.may_rerun)
-        except BaseException:
+        except BaseException as error:
             # The claim may have been made, though never heard of. One taken from a dead owner must not look new.
             self._end(call, "abandon" if call.was_tried and call.may_rerun else "release")
+            if fingerprint and isinstance(error, Unavailable):
+                raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
             raise
         return None if reply == 1 else _result_of(reply)
 
