@@ -50,8 +50,9 @@ def calls_of(history: History, *tools: str) -> list[Call]:
 
 
 def as_one(kind: str, findings: Sequence[Finding]) -> Finding:
+    """One fault often breaks several of these rules, so their counts are not added up."""
     examples = [f"{finding.text} ({finding.examples[0]})" for finding in findings if finding.count]
-    return find(kind, examples, str, sum(finding.count for finding in findings))
+    return find(kind, examples, str, max(finding.count for finding in findings))
 
 
 def unwanted_errors(errors: Sequence[Call], words: Words) -> Finding:
