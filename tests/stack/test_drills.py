@@ -20,9 +20,9 @@ from tests.support.stack import running_stack
 WITHOUT_DEDUPLICATION = """
 from mcp_replicas.state import redis
 
-check = "redis.call('HGET', record, write)"
+check = "if earlier then"
 assert check in redis._WRITE
-redis._WRITE = redis._WRITE.replace(check, "false")
+redis._WRITE = redis._WRITE.replace(check, "if false then")
 """
 
 WITHOUT_CLAIMS = """
