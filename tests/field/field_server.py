@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context, Elicit, Resolve
-from mcp_types import SamplingMessage, TextContent
+from mcp_types import EmptyResult, PingRequest, SamplingMessage, TextContent
 from pydantic import BaseModel
 
 from mcp_replicas import Counter, Store
@@ -143,6 +143,37 @@ async def flood(gate: Path, count: int, size: int, ctx: Context, on_get_stream: 
         else:
             await ctx.report_progress(step, message="x" * size)
     return count
+
+
+@mcp.tool()
+async def report(size: int, ctx: Context) -> str:
+    await ctx.report_progress(0)
+    return "x" * size
+
+
+@mcp.tool()
+async def ask_in_a_flood(gate: Path, count: int, size: int, ctx: Context, on_get_stream: bool = False) -> str:
+    """Hangs up, asks, and while it waits for the answer floods the stream that has the question."""
+    await ctx.report_progress(0)
+    await ctx.close_sse_stream()
+    while not is_open(gate):
+        await asyncio.sleep(POLL)
+    asking = asyncio.create_task(ctx.session.list_roots())
+    await asyncio.sleep(POLL)
+    await flood(gate, count, size, ctx, on_get_stream)
+    note(gate, "flooded")
+    return (await asking).roots[0].name
+
+
+@mcp.tool()
+async def ask_with_progress(ctx: Context) -> list[float]:
+    heard = []
+
+    async def on_progress(progress: float, *_: object) -> None:
+        heard.append(progress)
+
+    await ctx.session.send_request(PingRequest(), EmptyResult, progress_callback=on_progress)
+    return heard
 
 
 @mcp.tool()

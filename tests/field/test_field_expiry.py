@@ -72,4 +72,4 @@ def test_rounds_of_abandoned_sessions_and_aborted_calls_leave_nothing_behind(sta
     # In `sticky` the logs of the cut streams, about 4,000 objects, stay for RECORD_SECONDS. A leak of
     # one object a session, or of a call's task, would still show.
     assert objects - first_objects < 5500
-    assert keys == first_keys < 10
+    assert keys == first_keys < 20

@@ -4,10 +4,8 @@ import pytest
 
 from tests.replica.rig import (
     SERVERS,
-    UNKNOWN,
     bearer,
     behind_nginx,
-    failure,
     idempotency_key,
     results,
     session,
@@ -63,13 +61,13 @@ def test_questions_to_clients_that_have_left_give_way_to_new_calls(url, caller):
         eventually(lambda: caller.request("tools/list").status_code == 200)
 
 
-def test_events_that_nobody_reads_stay_within_their_budget_and_the_resumed_stream_says_so(url):
+def test_events_that_nobody_reads_do_not_cost_the_call_its_result(url):
     with session(url, TOKEN) as client:
         with client.open("POST", client.message("tools/call", {"name": "flood", "_meta": {"progressToken": 1}})) as cut:
             (priming,) = events(cut)
         with client.open("GET", headers={"last-event-id": priming.id}) as resumed:
             *progress, last = messages(resumed)
-    assert len(progress) == 5 and failure(last) == UNKNOWN
+    assert progress and "result" in last
 
 
 def test_a_resent_call_does_not_count_twice_in_a_sticky_session(folder, redis, name):

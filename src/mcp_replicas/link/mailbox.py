@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from redis.asyncio.connection import AbstractConnection
 
@@ -14,18 +15,33 @@ logger = logging.getLogger(__name__)
 BLOCK_MS = 1000
 PRESENCE_MS = 3000
 LOGS = ("signals", "changes")
+LOG_ENTRIES = 10_000
+LOG_ENTRY_BYTES = 2304  # room for a notification about the longest URI that a session may subscribe to
+
+# For the scripts that call `tell` or `broadcast`.
+MESSAGES_LUA = (
+    f"local LOG_ENTRIES, LOG_ENTRY_BYTES = {LOG_ENTRIES}, {LOG_ENTRY_BYTES}\n"
+    + Path(__file__).with_name("messages.lua").read_text()
+)
 
 _NEWEST = """
 local newest = redis.call('XREVRANGE', PREFIX .. ARGV[1], '+', '-', 'COUNT', 1)[1]
 return newest and newest[1] or broadcast(ARGV[1], '')
 """
+# Workers of release 0.1 leave the value empty. sessions/reply.lua tells them from newer ones by that.
+_ANNOUNCE = f"redis.call('SET', KEYS[1], '2', 'PX', {PRESENCE_MS})"
 
 
 @dataclass
 class Feed:
-    """`hear` gets each message, with `position` already at it. `missed` is called when some were lost."""
+    """One stream that the mailbox follows.
+
+    `hear` gets each message, with `position` already at it. A log also has empty messages, which only take up a
+    position. `restarted` is called when `position` is set to the log's end, and then `missed` if that skipped any.
+    """
 
     hear: Callable[[bytes], object] = lambda message: None
+    restarted: Callable[[], None] = lambda: None
     missed: Callable[[], None] = lambda: None
     position: bytes = b"0-0"
 
@@ -42,7 +58,8 @@ class Mailbox:
         # The inbox comes first, so that a subscription is known before the change that followed it.
         self._inbox_key = f"{link.prefix}inbox:{worker}"
         self._feeds = {self._inbox_key: self.inbox} | {link.prefix + log: feed for log, feed in self._logs.items()}
-        self._newest = link.script(_NEWEST)
+        self._newest = link.script(MESSAGES_LUA + _NEWEST, when_full=True)
+        self._set_presence = link.script(_ANNOUNCE, keys=1, when_full=True)
 
     async def be_present(self) -> None:
         """Others take a worker for dead once this key is gone."""
@@ -54,7 +71,7 @@ class Mailbox:
             unawaited(self._link.call("DEL", self._presence, self._inbox_key))
 
     def _announce(self) -> "asyncio.Future[object]":
-        unawaited(answer := self._link.call("SET", self._presence, "", "PX", PRESENCE_MS))
+        unawaited(answer := self._set_presence(self._presence))
         return answer
 
     async def run(self) -> None:
@@ -88,6 +105,7 @@ class Mailbox:
             if not found:
                 news.pop(self._link.prefix + log, None)
                 feed.position = await self._newest(log)
+                feed.restarted()
                 if self.following.is_set():
                     feed.missed()
         self.following.set()
@@ -97,8 +115,7 @@ class Mailbox:
     def _deliver(self, feed: Feed, entries: list[tuple[bytes, tuple[bytes, bytes]]]) -> None:
         for feed.position, (_, message) in entries:
             try:
-                if message:
-                    feed.hear(message)
+                feed.hear(message)
             except Exception:
                 logger.exception("Could not handle a message from another worker")
         if feed is self.inbox:

@@ -1,5 +1,6 @@
 """Change notifications, from whichever worker publishes one to the listeners on every worker."""
 
+import asyncio
 import contextlib
 import secrets
 from typing import Protocol
@@ -15,8 +16,10 @@ from mcp.shared.subscriptions import (
 from pydantic_core import from_json, to_json
 
 from ..link.link import Link
-from ..link.mailbox import Mailbox
+from ..link.mailbox import MESSAGES_LUA, Mailbox
 from ..outcomes import Unavailable
+from .change_history import ChangeHistory, Entry
+from .change_history import Position as Position
 
 LIST_CHANGES: dict[ServerEvent, str] = {
     ToolsListChanged(): "notifications/tools/list_changed",
@@ -25,8 +28,10 @@ LIST_CHANGES: dict[ServerEvent, str] = {
 }
 MAX_BACKLOG = 1000  # changes that wait for one slow reader
 _LOST = b"lost"
+_PAGE = 1000
 
-Position = tuple[int, int]
+_PUBLISH = "if is_first_send('streams', ARGV[1]) then broadcast('changes', ARGV[2]) end"
+_READ_BACK = "return redis.call('XREVRANGE', PREFIX .. 'changes', ARGV[1], '-', 'COUNT', ARGV[2])"
 
 
 class Listener(Protocol):
@@ -52,45 +57,47 @@ def format_position(position: Position) -> str:
 
 
 class Changes:
-    """Within this process."""
+    """Within this process. A change is in `history` before any listener hears of it."""
 
     def __init__(self) -> None:
         self.listeners: set[Listener] = set()
-        self._position = (secrets.randbelow(10**15), 0)  # so that no other process has the same
-
-    @property
-    def position(self) -> Position:
-        return self._position
+        self.position = (secrets.randbelow(10**15) + 1, 0)  # so that no other process has the same
+        self.history = ChangeHistory(self.position)
 
     async def publish(self, change: ServerEvent) -> None:
         self.hear(change)
 
     def hear(self, change: ServerEvent) -> None:
-        self._position = (self._position[0], self._position[1] + 1)
-        position = self.position
-        for listener in tuple(self.listeners):
-            listener.hear(position, change)
+        self._add((self.position[0], self.position[1] + 1), change)
 
     async def report_losses(self) -> None:
         """Tells all listeners if a change could not be published."""
 
-    async def since(self, position: Position) -> list[tuple[Position, ServerEvent]] | None:
-        """None when they are no longer all known."""
-        return [] if position == self.position else None
+    async def can_resume_from(self, position: Position) -> bool:
+        """Whether `history` has, or will have, every change after a position that a client brought."""
+        return position in self.history
+
+    def _add(self, position: Position, change: ServerEvent | None) -> None:
+        self.position = position
+        self.history.append(position, change)
+        if change:
+            for listener in tuple(self.listeners):
+                listener.hear(position, change)
 
 
 class RedisChanges(Changes):
+    """Through a log in Redis. A worker reads what that held before its start once, when a stream first needs it."""
+
     def __init__(self, link: Link, mailbox: Mailbox) -> None:
         super().__init__()
-        self._link = link
-        self._feed = mailbox.changes
-        self._feed.hear, self._feed.missed = self._hear_message, self._missed
-        self._publish = link.script("if first_time(ARGV[1]) then broadcast('changes', ARGV[2]) end")
+        self._token = link.token
+        self._feed = feed = mailbox.changes
+        feed.hear, feed.restarted, feed.missed = self._hear_message, self._restart, self._missed
+        self._publish = link.script(MESSAGES_LUA + _PUBLISH, lane="streams")
+        self._read_back = link.script(_READ_BACK, lane="streams", when_full=True)
         self._has_lost_one = False
-
-    @property
-    def position(self) -> Position:
-        return parse_position(self._feed.position.decode())
+        self._loading: asyncio.Task[None] | None = None
+        self._restart()
 
     async def publish(self, change: ServerEvent) -> None:
         """Never raises: the change itself has happened, so the tool that reports it has not failed."""
@@ -101,34 +108,63 @@ class RedisChanges(Changes):
             self._has_lost_one = False
             await self._send(_LOST)
 
-    async def since(self, position: Position) -> list[tuple[Position, ServerEvent]] | None:
-        entries = []
-        with contextlib.suppress(Unavailable):
-            entries = await self._link.call("XRANGE", self._link.prefix + "changes", format_position(position), "+")
-        log = [(parse_position(entry.decode()), message) for entry, (_, message) in entries]
-        if not log or log[0][0] != position or any(message == _LOST for _, message in log[1:]):
-            return None
-        return [(at, _parse(message)) for at, message in log[1:] if message]
+    async def can_resume_from(self, position: Position) -> bool:
+        if position > self.position:  # this worker may be behind the one that the client was on
+            with contextlib.suppress(Unavailable):
+                return any(at == position for at, _ in await self._read(position, 1))
+        elif position < self.history.oldest:
+            self._loading = self._loading or asyncio.create_task(self._load(self.history))
+            await asyncio.wait([self._loading])
+        return position in self.history
+
+    async def _load(self, history: ChangeHistory) -> None:
+        """Extends the history back to the start of the log, or to where a change was lost."""
+        try:
+            while not history.is_full:
+                oldest = history.oldest
+                page = await self._read(oldest, _PAGE)
+                if not page or page[0][0] != oldest:
+                    return
+                entries: list[Entry] = []
+                for position, message in page:
+                    entries.append((position, _parse(message)))
+                    if message == _LOST:
+                        break
+                history.prepend(entries)
+                if history.oldest == oldest:
+                    return
+        except Unavailable:
+            self._loading = None  # the next stream tries again
+
+    async def _read(self, newest: Position, count: int) -> list[tuple[Position, bytes]]:
+        entries = await self._read_back(format_position(newest), count)
+        return [(parse_position(entry.decode()), message) for entry, (_, message) in entries]
 
     async def _send(self, message: bytes) -> None:
         try:
-            await self._publish(self._link.token(), message)
+            await self._publish(self._token(), message)
         except Unavailable:
             self._has_lost_one = True
 
     def _hear_message(self, message: bytes) -> None:
         if message == _LOST:
+            self._restart()
             self._missed()
         else:
-            self.hear(_parse(message))
+            self._add(parse_position(self._feed.position.decode()), _parse(message))
+
+    def _restart(self) -> None:
+        self.position = parse_position(self._feed.position.decode())
+        self.history = ChangeHistory(self.position)
+        self._loading = None
 
     def _missed(self) -> None:
         for listener in tuple(self.listeners):
             listener.missed()
 
 
-def _parse(message: bytes) -> ServerEvent:
+def _parse(message: bytes) -> ServerEvent | None:
+    if message in (b"", _LOST):
+        return None
     notification = from_json(message)
-    change = event_from_wire(notification["method"], notification.get("params"))
-    assert change is not None
-    return change
+    return event_from_wire(notification["method"], notification.get("params"))

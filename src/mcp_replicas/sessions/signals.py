@@ -1,14 +1,28 @@
 """Messages about a session, to the worker concerned or to all."""
 
+import enum
 from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
 
 from ..link.link import Link
-from ..link.mailbox import Mailbox
+from ..link.mailbox import MESSAGES_LUA, Mailbox
+from . import scripts
 
-Kind = Literal["answer", "progress", "wake", "cancel", "end"]
+ReplyKind = Literal["answer", "progress"]
+Kind = Literal[ReplyKind, "wake", "wake_all", "cancel", "end"]
+
+_KINDS_OF_FIRST_RELEASE = frozenset({"answer", "progress", "wake", "cancel", "end"})
+_BROADCAST = "if is_first_send('signals', ARGV[1]) then broadcast('signals', ARGV[2]) end"
+
+
+class Delivery(enum.Enum):
+    """What became of a client's reply to a question."""
+
+    AWAITED = "awaited"
+    UNASKED = "unasked"
+    NO_ROOM = "no room"
 
 
 def worker_of(name: str) -> str:
@@ -16,15 +30,22 @@ def worker_of(name: str) -> str:
     return name.partition(".")[0]
 
 
+def encode(kind: Kind, session_id: str, detail: Any) -> bytes:
+    """Release 0.1 fails on a kind that it does not know, so a newer one travels in a wake-up for no session."""
+    signal = kind, session_id, detail
+    return to_json(signal if kind in _KINDS_OF_FIRST_RELEASE else ("wake", "", signal))
+
+
 class Signals:
     """Within this process, for sessions that live in it."""
 
     def __init__(self, worker: str) -> None:
         self.handlers: dict[Kind, Callable[[str, Any], None]] = {}
-        self._worker = worker
+        self.worker = worker
 
-    async def tell(self, worker: str, kind: Kind, session_id: str, detail: Any) -> None:
-        self.handlers[kind](session_id, detail)
+    async def reply(self, kind: ReplyKind, session_id: str, question: str, detail: Any) -> Delivery:
+        """Passes a client's reply to the other worker that asked `question`, if it did."""
+        return Delivery.UNASKED
 
     async def broadcast(self, kind: Kind, session_id: str, detail: Any = None) -> None:
         self.handlers[kind](session_id, detail)
@@ -33,20 +54,31 @@ class Signals:
 class RedisSignals(Signals):
     def __init__(self, worker: str, link: Link, mailbox: Mailbox) -> None:
         super().__init__(worker)
-        self._tell = link.script("if first_time(ARGV[1]) then tell(ARGV[2], ARGV[3]) end")
-        self._broadcast = link.script("if first_time(ARGV[1]) then broadcast('signals', ARGV[2]) end")
+        reply = scripts.about_session("reply.lua")
+        self._check_reply = link.script(reply, keys=1, when_full=True)
+        self._send_reply = link.script(reply, keys=1, lane="streams")
+        self._send_small_reply = link.script(reply, keys=1, lane="streams", when_full=True)
+        self._broadcast = link.script(MESSAGES_LUA + _BROADCAST, when_full=True)
+        self._sessions = f"{link.prefix}session:"
         self._token = link.token
+        self.handlers["wake_all"] = lambda *_: mailbox.signals.missed()
         mailbox.inbox.hear = mailbox.signals.hear = self._hear
 
-    async def tell(self, worker: str, kind: Kind, session_id: str, detail: Any) -> None:
-        if worker == self._worker:
-            await super().tell(worker, kind, session_id, detail)
-        else:
-            await self._tell(self._token(), worker, to_json((kind, session_id, detail)))
+    async def reply(self, kind: ReplyKind, session_id: str, question: str, detail: Any) -> Delivery:
+        about = self._sessions + session_id, session_id, kind, question
+        verdict = await self._check_reply(*about)  # first, so that an unasked reply is not even sent to Redis
+        if Delivery(verdict.decode()) is Delivery.AWAITED:
+            message = encode(kind, session_id, detail)
+            send = self._send_reply if len(message) > scripts.SMALL_ANSWER_BYTES else self._send_small_reply
+            verdict = await send(*about, message, self._token())
+        return Delivery(verdict.decode())
 
     async def broadcast(self, kind: Kind, session_id: str, detail: Any = None) -> None:
-        await self._broadcast(self._token(), to_json((kind, session_id, detail)))
+        await self._broadcast(self._token(), encode(kind, session_id, detail))
 
     def _hear(self, message: bytes) -> None:
-        kind, session_id, detail = from_json(message)
-        self.handlers[kind](session_id, detail)
+        if message:
+            kind, session_id, detail = from_json(message)
+            if not session_id:
+                kind, session_id, detail = detail
+            self.handlers[kind](session_id, detail)

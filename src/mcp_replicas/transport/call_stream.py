@@ -34,9 +34,9 @@ class CallStream:
         self._offset = 0
         self.logged: asyncio.Future[Any]
 
-    def add(self, payload: bytes, *, is_spare: bool, is_last: bool = False) -> str:
+    def add(self, payload: bytes, *, is_spare: bool, is_last: bool = False, question: str = "") -> str:
         """Returns the event's id. An empty payload only starts the log or keeps it alive."""
         self._offset += len(payload) + ENTRY_OVERHEAD
         event = Event(self._offset, payload, is_last)
-        self.logged = self._sessions.log(self._session_id, self._name, event, is_spare=is_spare)
+        self.logged = self._sessions.log(self._session_id, self._name, event, is_spare=is_spare, question=question)
         return f"{self._name}.{self._offset}"

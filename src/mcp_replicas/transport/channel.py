@@ -1,7 +1,6 @@
 """A handler's way to its client while its request runs: progress, logs and questions on the request's response."""
 
 import asyncio
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -97,14 +96,16 @@ class Channel:
             return await NOWHERE[self._inbound.modern].send_raw_request(method, params)
         if not self._is_heard:
             raise no_back_channel(method, "this call's response is closed, or the client does not accept SSE")
-        return await self.ask(self.session.id, functools.partial(self._emit, is_needed=True), method, params, opts)
+        return await self.ask(self.session.id, self._emit, method, params, opts)
 
     async def ask(
         self, session_id: str, emit: Emit, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None
     ) -> dict[str, Any]:
+        worker = self._inbound.worker
+        assert worker.sessions is not None
         self.open_questions += 1
         try:
-            return await self._inbound.worker.questions.ask(session_id, emit, method, params, opts or {})
+            return await worker.questions.ask(worker.sessions, session_id, emit, method, params, opts or {})
         finally:
             self.open_questions -= 1
 
@@ -120,7 +121,7 @@ class Channel:
     async def heartbeat(self) -> None:
         assert self._reply is not None
         if self._stream:
-            self._stream.add(b"", is_spare=True)
+            self._stream.add(b"", is_spare=self._reply.is_open)
         elif self._is_heard and (priming := self._begin()):
             await self._reply.write(priming)
         await self._reply.heartbeat()
@@ -143,11 +144,11 @@ class Channel:
         self._stream = CallStream(worker.sessions, self.session.id, next(worker.names), self.request_id)
         return priming_frame(self._stream.add(b"", is_spare=True), self.session.facts.version)
 
-    async def _emit(self, payload: bytes, *, is_needed: bool = False) -> None:
+    async def _emit(self, payload: bytes, question: str = "") -> None:
         if self.is_closed or self._reply is None:
             return
         priming = self._begin()
-        event_id = self._stream.add(payload, is_spare=self._reply.is_open and not is_needed) if self._stream else ""
+        event_id = self._stream.add(payload, is_spare=self._reply.is_open, question=question) if self._stream else ""
         await self._reply.write(priming + frame(payload, event_id))
         self._unyielded += len(payload)
         if self._unyielded > YIELD_BYTES:

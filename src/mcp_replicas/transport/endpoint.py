@@ -103,9 +103,17 @@ async def _legacy_notification(inbound: Inbound, message: JSONRPCNotification) -
 
 
 async def _answer(inbound: Inbound, message: JSONRPCResponse | JSONRPCError) -> None:
-    if inbound.has_sessions:
-        session = await inbound.find_session()
-        await inbound.worker.questions.route_answer(session.id, message)
+    """The one answer that a question waits for is never over the rate limit. Any other counts, even if refused."""
+    was_awaited = False
+    try:
+        if inbound.has_sessions:
+            session = await inbound.find_session()
+            was_awaited = await inbound.worker.questions.route_answer(session.id, message)
+    except Refusal:
+        await inbound.take_from_rate_limit("others")
+        raise
+    if not was_awaited:
+        await inbound.take_from_rate_limit("others")
     await wire.respond(inbound.send, 202)
 
 
@@ -126,6 +134,7 @@ async def _get(inbound: Inbound) -> None:
 
 async def _delete(inbound: Inbound) -> None:
     assert inbound.worker.sessions is not None
+    await inbound.take_from_rate_limit("others")
     session = await inbound.find_session()
     await inbound.worker.sessions.delete(session.id)
     await wire.respond(inbound.send, 200)

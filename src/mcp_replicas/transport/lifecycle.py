@@ -21,14 +21,14 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERS
 from .. import sdk
 from ..outcomes import Unavailable
 from ..sessions import facts
-from ..sessions.session import MAX_SUBSCRIPTIONS, Session, Sessions
+from ..sessions.session import MAX_SUBSCRIPTIONS, MAX_URI_LENGTH, Session, Sessions, SubscriptionRefusal
 from . import wire
 from .channel import Channel
 from .inbound import Inbound
 from .traffic import try_later
 
 MAX_HANDSHAKE_BYTES = 64 * 2**10
-MAX_URI_LENGTH = 2048
+_NO_ROOM = "there is no room in this caller's share of sessions (MCP_REPLICAS_MAX_SESSIONS)"
 
 _RECORDED: dict[str, type[RequestParams]] = {
     "logging/setLevel": SetLevelRequestParams,
@@ -63,9 +63,9 @@ async def begin(inbound: Inbound, sessions: Sessions, id: str, params: Mapping[s
     if len(handshake) > MAX_HANDSHAKE_BYTES:
         raise wire.Refusal(400, f"The params of initialize are larger than {MAX_HANDSHAKE_BYTES // 2**10} KiB")
     facts.of_handshake(handshake)  # refuses bad params before anything is stored
-    session = await sessions.create(id, inbound.principal, handshake)
+    session = await sessions.create(id, inbound.principal, inbound.call.caller, handshake)
     if session is None:
-        raise try_later(inbound.call, 503, "there are too many sessions (MCP_REPLICAS_MAX_SESSIONS)")
+        raise try_later(inbound.call, 503, _NO_ROOM)
     inbound.call.session = session.state
     return session
 
@@ -96,7 +96,11 @@ async def _record(sessions: Sessions, id: str, method: str, params: Mapping[str,
     request = _RECORDED[method].model_validate(params)
     if isinstance(request, SetLevelRequestParams):
         await sessions.set_log_level(id, request.level)
-    elif len(uri := params["uri"]) > MAX_URI_LENGTH:
+        return
+    if len(params["uri"]) > MAX_URI_LENGTH:
         raise MCPError(INVALID_PARAMS, f"A subscribed URI may have at most {MAX_URI_LENGTH} characters")
-    elif not await sessions.set_subscribed(id, uri, method == "resources/subscribe"):
+    refusal = await sessions.set_subscribed(id, params["uri"], method == "resources/subscribe")
+    if refusal is SubscriptionRefusal.NO_ROOM:
+        raise Unavailable(_NO_ROOM)
+    if refusal is SubscriptionRefusal.TOO_MANY:
         raise MCPError(INVALID_PARAMS, f"A session may have at most {MAX_SUBSCRIPTIONS} subscriptions")

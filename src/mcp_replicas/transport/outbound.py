@@ -34,7 +34,8 @@ class Standalone:
     ) -> dict[str, Any]:
         channel, id = current_channel.get(), self._session.id
         if channel is None or channel.session is None or channel.session.id != id:
-            return await self._worker.questions.ask(id, self._post, method, params, opts or {})
+            assert self._worker.sessions is not None
+            return await self._worker.questions.ask(self._worker.sessions, id, self._post, method, params, opts or {})
         # On the asking call's own response where possible: many clients never open a GET stream.
         if channel.can_send_request:
             return await channel.send_raw_request(method, params, opts)
@@ -45,9 +46,9 @@ class Standalone:
             with contextlib.suppress(Unavailable):  # the SDK promises that notifying never raises
                 await self._post(wire.outgoing(method, params))
 
-    async def _post(self, payload: bytes) -> None:
+    async def _post(self, payload: bytes, question: str = "") -> None:
         assert self._worker.sessions is not None
-        await self._worker.sessions.post(self._session.id, payload)
+        await self._worker.sessions.post(self._session.id, payload, question)
 
 
 class _Nowhere:

@@ -3,25 +3,40 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
 import anyio
 from mcp.shared.dispatcher import CallOptions, ProgressFnT
 from mcp.shared.exceptions import MCPError, RequestTimeoutError
-from mcp_types import REQUEST_TIMEOUT, ErrorData, JSONRPCError, JSONRPCResponse, ProgressNotificationParams
+from mcp_types import (
+    INTERNAL_ERROR,
+    REQUEST_TIMEOUT,
+    ErrorData,
+    JSONRPCError,
+    JSONRPCResponse,
+    ProgressNotificationParams,
+)
 
 from .. import sdk
-from ..sessions.signals import Kind, Signals, worker_of
+from ..outcomes import Unavailable
+from ..sessions.session import Sessions
+from ..sessions.signals import Delivery, ReplyKind, Signals, worker_of
 from . import wire
 from .reply import spawn
 
-Emit = Callable[[bytes], Awaitable[None]]
-
 _OUR_ID = re.compile(r"[0-9a-f]{16}\.\d{1,20}")
+_NO_ROOM = "there is no room in this caller's share of MCP_REPLICAS_RECORD_BYTES"
+
+
+class Emit(Protocol):
+    async def __call__(self, payload: bytes, question: str = "") -> None:
+        """Sends a message to the client. `question` is its id, if it is a request."""
 
 
 class Questions:
+    """Asks this worker's questions, and passes each reply that arrives here to the worker that waits for it."""
+
     def __init__(self, signals: Signals, names: Iterator[str]) -> None:
         self._signals = signals
         self._names = names
@@ -29,7 +44,13 @@ class Questions:
         signals.handlers.update({"answer": self._on_answer, "progress": self._on_progress})
 
     async def ask(
-        self, session_id: str, emit: Emit, method: str, params: Mapping[str, Any] | None, options: CallOptions
+        self,
+        sessions: Sessions,
+        session_id: str,
+        emit: Emit,
+        method: str,
+        params: Mapping[str, Any] | None,
+        options: CallOptions,
     ) -> dict[str, Any]:
         id = next(self._names)
         answer: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
@@ -41,7 +62,10 @@ class Questions:
                 progress = {"progressToken": id} if "on_progress" in options else {}
                 if meta := {**(params.get("_meta") or {}), **progress, **span.trace_context()}:
                     params["_meta"] = meta
-                await emit(wire.outgoing(method, params or None, id=id))
+                request = wire.outgoing(method, params or None, id=id)
+                if not await sessions.open_question(session_id, id, len(request), wants_progress=bool(progress)):
+                    raise Unavailable(f"{method!r} was not sent, since {_NO_ROOM}")
+                await emit(request, id)
                 with anyio.move_on_after(options.get("timeout")):
                     message = await answer
                 if answer.cancelled():
@@ -49,6 +73,7 @@ class Questions:
                 span.response = outcome = ErrorData(**message["error"]) if "error" in message else message["result"]
         finally:
             del self._open[session_id, id]
+            sessions.close_question(session_id, id)
             if answer.cancelled() and options.get("cancel_on_abandon", True):
                 with anyio.move_on_after(1, shield=True):
                     await emit(wire.outgoing("notifications/cancelled", {"requestId": id}))
@@ -56,15 +81,26 @@ class Questions:
             raise MCPError.from_error_data(outcome)
         return dict(outcome)
 
-    async def route_answer(self, session_id: str, message: JSONRPCResponse | JSONRPCError) -> None:
-        await self._route("answer", session_id, message.id, message.model_dump())
+    async def route_answer(self, session_id: str, message: JSONRPCResponse | JSONRPCError) -> bool:
+        """Returns whether a question was waiting for it."""
+        delivery = await self._route("answer", session_id, message.id, message.model_dump())
+        if delivery is Delivery.NO_ROOM:  # clients do not send an answer again, so the asker must not go on waiting
+            error = {"code": INTERNAL_ERROR, "message": f"The client's answer was dropped, since {_NO_ROOM}"}
+            await self._route("answer", session_id, message.id, {"id": message.id, "error": error})
+        return delivery is not Delivery.UNASKED
 
     async def route_progress(self, session_id: str, params: Mapping[str, Any]) -> None:
         await self._route("progress", session_id, params.get("progressToken"), params)
 
-    async def _route(self, kind: Kind, session_id: str, id: object, detail: Any) -> None:
-        if isinstance(id, str) and _OUR_ID.fullmatch(id):
-            await self._signals.tell(worker_of(id), kind, session_id, detail)
+    async def _route(self, kind: ReplyKind, session_id: str, id: object, detail: Any) -> Delivery:
+        if not (isinstance(id, str) and _OUR_ID.fullmatch(id)):
+            return Delivery.UNASKED
+        if worker_of(id) != self._signals.worker:
+            return await self._signals.reply(kind, session_id, id, detail)
+        if (session_id, id) not in self._open:
+            return Delivery.UNASKED
+        self._signals.handlers[kind](session_id, detail)
+        return Delivery.AWAITED
 
     def _on_answer(self, session_id: str, message: dict[str, Any]) -> None:
         answer, _ = self._open.get((session_id, message["id"]), (None, None))

@@ -28,14 +28,17 @@ class ResumedStream(StreamReader):
             for self._offset, payload, is_last in page.events:
                 if payload:
                     await self._reply.write(frame(payload, f"{self._stream}.{self._offset}"))
-                elif is_last:
+                elif is_last:  # written by release 0.1
                     return "the call ran, but the rest of its stream was not kept (MCP_REPLICAS_RECORD_BYTES)"
             if page.is_finished:
                 return None
             if not page.is_abandoned:
                 tended_at = monotonic()
             elif monotonic() > tended_at + ORPHAN_GRACE:
-                return "the replica that ran this call died, or the call's stream has expired"
+                return (
+                    "the replica that ran this call died, or the call's stream is no longer kept "
+                    "(MCP_REPLICAS_RECORD_SECONDS, MCP_REPLICAS_RECORD_BYTES)"
+                )
             poll = asyncio.get_running_loop().call_later(POLL_SECONDS, self.wake)
             await self._wait()
             poll.cancel()

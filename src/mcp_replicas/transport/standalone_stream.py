@@ -1,7 +1,7 @@
 """A session's own GET stream: messages that belong to no call, and change notifications."""
 
 import re
-from collections import deque
+import secrets
 from collections.abc import Collection
 
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
@@ -15,13 +15,19 @@ EVENT_ID = re.compile(STANDALONE + r"\.(\d{1,15})\.(\d{1,15}-\d{1,15})", re.ASCI
 
 
 class StandaloneStream(StreamReader):
-    """Also carries the deployment's changes, so an event's id holds a place in both logs."""
+    """Follows the session's log and the deployment's changes, so an event's id holds a place in both.
+
+    A legacy client does not refetch when its stream ends. So if it has missed anything, it is told that everything has
+    changed. Until the last of those notifications, ids hold a position that no log has, and a client that resumes
+    from one of them is told all of it again.
+    """
 
     _subscriptions: Collection[str] = ()
-    _pending: deque[tuple[Position, ServerEvent]] | None = None
+    _position: Position  # the client has been sent every change that it wants, up to here
+    _has_changes = False  # after `_position`, and perhaps wanted
     _has_missed = False
-    _is_reading = False
-    _caught_up_to: Position | None = None
+    _is_busy = True  # reading or sending, so that `_subscriptions` or `_position` may be about to change
+    _sent_id = ""
 
     async def _follow(self, last_event: re.Match[str] | None) -> None:
         changes = self._worker.changes
@@ -30,67 +36,96 @@ class StandaloneStream(StreamReader):
         try:
             await self._catch_up(last_event)
             while not self._is_ending and await self._send_news():
-                if not (self._pending or self._has_missed):
+                if not (self._has_changes or self._has_missed):
+                    self._is_busy = False
                     await self._wait()
+                    self._is_busy = True
         finally:
             changes.listeners.remove(self)
-        if self._is_ending and self._reply.is_open:  # older clients come back without an event id
-            await self._sessions.park(self._session.id, self._name, format_position(self._position))
+        if self._is_ending:
+            await self._hand_over()
 
     async def _catch_up(self, last_event: re.Match[str] | None) -> None:
         self._offset, position = await self._sessions.attach(self._session.id, STANDALONE, self._name)
         if last_event:
             self._offset, position = int(last_event[1]), last_event[2]
-        if position:
-            since = await self._worker.changes.since(parse_position(position))
-            if since is None:
-                self.missed()
-            else:
-                self._position = parse_position(position)
-                self._pending = deque(sorted(dict([*since, *(self._pending or ())]).items()))
-                self._caught_up_to = self._pending[-1][0] if self._pending else self._position
-        await self._reply.write(priming_frame(self._event_id(), self._session.facts.version) or b": ping\n\n")
+        if position and await self._worker.changes.can_resume_from(parse_position(position)):
+            self._position, self._has_changes = parse_position(position), True
+        elif position:
+            self.missed()
+        await self._reply.write(priming_frame(self._next_id(), self._session.facts.version) or b": ping\n\n")
+
+    async def _hand_over(self) -> None:
+        """Saves the position, which moves on with every unwanted change, for the client's next stream."""
+        sent_id, id = self._sent_id, self._next_id()
+        if id != sent_id:
+            await self._reply.write(priming_frame(id, self._session.facts.version))
+        # An older client has no event id until its first event.
+        await self._sessions.park(self._session.id, self._name, format_position(self._resume_position()))
 
     def hear(self, position: Position, change: ServerEvent) -> None:
-        if self._caught_up_to and position <= self._caught_up_to:
-            return  # this worker was behind the log
-        if not (self._is_stale or self._is_reading or self._wants(change)):  # a read may bring new subscriptions
-            return
-        self._pending = self._pending or deque()
-        self._pending.append((position, change))
-        if len(self._pending) > MAX_BACKLOG:
-            self.missed()
-        self._stir()
+        is_wanted = not isinstance(change, ResourceUpdated) or change.uri in self._subscriptions
+        if is_wanted or self._is_busy or self._is_stale or self._has_changes:
+            self._has_changes = True
+            self._stir()
+        elif position > self._position:  # a resumed stream may be ahead of this worker
+            self._position = position
 
     def missed(self) -> None:
-        self._pending, self._has_missed = None, True
+        self._has_missed = True
         self._stir()
 
-    def _wants(self, change: ServerEvent) -> bool:
-        return not isinstance(change, ResourceUpdated) or change.uri in self._subscriptions
-
     async def _send_news(self) -> bool:
+        """Returns whether the stream goes on."""
         while self._is_stale:
-            self._is_reading = True
             page = await self._read()
             if page is None:
                 return False
-            self._subscriptions, self._is_reading = page.subscriptions, False
+            self._subscriptions = page.subscriptions
             if self._offset + sum(len(event.payload) + ENTRY_OVERHEAD for event in page.events) < page.written:
                 self.missed()
             for self._offset, payload, _ in page.events:
-                await self._reply.write(frame(payload, self._event_id()))
+                await self._send(payload)
             self._offset = page.written
         if self._has_missed:
-            # A legacy client does not refetch when its stream ends, so tell it that everything has changed.
-            self._has_missed, self._position = False, self._worker.changes.position
-            for change in (*LIST_CHANGES, *map(ResourceUpdated, self._subscriptions)):
-                await self._reply.write(frame(as_notification(change), self._event_id()))
-        while self._pending and not self._is_stale:
-            self._position, change = self._pending.popleft()
-            if self._wants(change):
-                await self._reply.write(frame(as_notification(change), self._event_id()))
+            await self._send_everything()
+        elif self._has_changes:
+            await self._send_changes()
         return True
 
-    def _event_id(self) -> str:
-        return f"{STANDALONE}.{self._offset}.{format_position(self._position)}"
+    async def _send_changes(self) -> None:
+        changes = self._worker.changes
+        self._has_changes = False
+        end = max(self._position, changes.position)
+        wanted = changes.history.after(self._position, self._subscriptions, MAX_BACKLOG)
+        if wanted is None:
+            self.missed()
+            return
+        for self._position, change in wanted:
+            await self._send(as_notification(change))
+        self._position = end
+
+    async def _send_everything(self) -> None:
+        everything = [*LIST_CHANGES, *map(ResourceUpdated, self._subscriptions)]
+        self._position, self._has_missed = self._worker.changes.position, False
+        for change in everything[:-1]:
+            await self._reply.write(frame(as_notification(change), self._id_at(_unknown_position())))
+        await self._send(as_notification(everything[-1]))
+
+    async def _send(self, payload: bytes) -> None:
+        await self._reply.write(frame(payload, self._next_id()))
+
+    def _next_id(self) -> str:
+        self._sent_id = self._id_at(self._resume_position())
+        return self._sent_id
+
+    def _resume_position(self) -> Position:
+        return _unknown_position() if self._has_missed else self._position
+
+    def _id_at(self, position: Position) -> str:
+        return f"{STANDALONE}.{self._offset}.{format_position(position)}"
+
+
+def _unknown_position() -> Position:
+    """Another each time, so that event ids are unique."""
+    return 0, secrets.randbelow(10**15)
