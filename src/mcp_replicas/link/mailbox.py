@@ -8,7 +8,9 @@ from pathlib import Path
 
 from redis.asyncio.connection import AbstractConnection
 
-from .link import ATTEMPT_TIMEOUT, RECONNECT_DELAY, Argument, Link, exchange, pack_command, unawaited
+from .commands import Argument, exchange, pack_command, unawaited
+from .link import Link
+from .pipeline import ATTEMPT_TIMEOUT, RECONNECT_DELAY
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ..link.link import Argument, Link, Script, unawaited
+from ..link.commands import Argument, unawaited
+from ..link.link import Link, Script
 from ..settings import Settings
 from ..state.redis import RedisBackend, RedisState
 from . import facts, scripts

@@ -1,6 +1,7 @@
 """Messages about a session, to the worker concerned or to all."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from ..link.mailbox import MESSAGES_LUA, Mailbox
 from . import scripts
 
 ReplyKind = Literal["answer", "progress"]
-Kind = Literal[ReplyKind, "wake", "wake_all", "cancel", "end"]
+Kind = Literal[ReplyKind, "wake", "wake_all", "cancel", "cancel_matched", "end"]
 
 _KINDS_OF_FIRST_RELEASE = frozenset({"answer", "progress", "wake", "cancel", "end"})
 _BROADCAST = "if is_first_send('signals', ARGV[1]) then broadcast('signals', ARGV[2]) end"
@@ -39,9 +40,16 @@ def encode(kind: Kind, session_id: str, detail: Any) -> bytes:
 class Signals:
     """Within this process, for sessions that live in it."""
 
+    has_other_workers = False
+
     def __init__(self, worker: str) -> None:
         self.handlers: dict[Kind, Callable[[str, Any], None]] = {}
         self.worker = worker
+
+    @property
+    def stored_at_ms(self) -> float:
+        """When Redis took the broadcast that is being handled."""
+        return math.inf
 
     async def reply(self, kind: ReplyKind, session_id: str, question: str, detail: Any) -> Delivery:
         """Passes a client's reply to the other worker that asked `question`, if it did."""
@@ -52,6 +60,8 @@ class Signals:
 
 
 class RedisSignals(Signals):
+    has_other_workers = True
+
     def __init__(self, worker: str, link: Link, mailbox: Mailbox) -> None:
         super().__init__(worker)
         reply = scripts.about_session("reply.lua")
@@ -63,6 +73,11 @@ class RedisSignals(Signals):
         self._token = link.token
         self.handlers["wake_all"] = lambda *_: mailbox.signals.missed()
         mailbox.inbox.hear = mailbox.signals.hear = self._hear
+        self._log = mailbox.signals
+
+    @property
+    def stored_at_ms(self) -> float:
+        return int(self._log.position.partition(b"-")[0])
 
     async def reply(self, kind: ReplyKind, session_id: str, question: str, detail: Any) -> Delivery:
         about = self._sessions + session_id, session_id, kind, question

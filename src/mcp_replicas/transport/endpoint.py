@@ -15,6 +15,7 @@ from .exchange import Exchange
 from .inbound import Inbound
 from .listen import Listen
 from .resumed_stream import ResumedStream
+from .traffic import try_later
 from .wire import Refusal
 from .worker import Worker
 
@@ -28,6 +29,8 @@ class Endpoint:
         if self.worker is None:
             raise RuntimeError("The app's lifespan is not running: a parent app must enter `app.lifespan()`")
         inbound = Inbound(self.worker, scope, receive, send)
+        if inbound.should_be_handed_back:
+            raise try_later(inbound.call, 503, "this replica has lost Redis")
         try:
             if scope["method"] == "POST":
                 await _post(inbound)
@@ -39,9 +42,11 @@ class Endpoint:
                 allowed = b"GET, POST, DELETE" if inbound.has_sessions else b"POST"
                 raise Refusal(405, "Method Not Allowed", headers=[(b"allow", allowed)])
         except Unavailable as cause:
-            # Redis may have acted on a message all the same. Not 503, on which nginx would try each replica.
+            # Redis may have acted on a message all the same, so not 503, which tells nginx that nothing ran.
+            # On 502 nginx tries another replica, and on 500 it does not.
+            status = 502 if inbound.should_be_handed_back else 500
             error = OutcomeUnknown(cause.cause)
-            raise Refusal(500, error.message, code=error.code, data=error.data) from None
+            raise Refusal(status, error.message, code=error.code, data=error.data) from None
 
 
 async def _post(inbound: Inbound) -> None:

@@ -36,6 +36,8 @@ class Exchange:
     def __init__(self, inbound: Inbound, request: JSONRPCRequest) -> None:
         self.request_id = request.id
         self.caller = inbound.call.caller
+        self.arrived_at = monotonic()
+        self.born_at_ms = inbound.call.deadline - inbound.worker.settings.record_seconds * 1000
         self._inbound = inbound
         self._worker = inbound.worker
         self._request = request
@@ -56,7 +58,7 @@ class Exchange:
             traffic.calls.remove(self)
 
     async def _serve(self) -> None:
-        worker, started = self._worker, monotonic()
+        worker = self._worker
         if self._inbound.modern:
             self._route, self._facts = modern.classify(self._inbound, self._request)
         worker.traffic.watch_if_slow(self)
@@ -77,7 +79,7 @@ class Exchange:
             current_channel.reset(channel_token)
             self._leave()
             outcome = answer.outcome if answer else "cancelled"
-            worker.metrics.record(self._request.method, self._tool, outcome, monotonic() - started)
+            worker.metrics.record(self._request.method, self._tool, outcome, monotonic() - self.arrived_at)
 
     async def _answer(self) -> Answer:
         inbound, worker, request = self._inbound, self._worker, self._request
@@ -116,12 +118,14 @@ class Exchange:
                 raise Unavailable("Redis was too slow to start a session")
             id = lifecycle.new_session_id()
             self._reply.headers = inbound.session_headers(id)  # now, since a heartbeat may send them
-            session = await lifecycle.begin(inbound, sessions, id, self._params)
-        else:
-            session = await inbound.find_session()
-            self._reply.headers = inbound.session_headers(session.id)
-            self._worker.traffic.session_calls.setdefault(session.id, set()).add(self)
-        return self._channel.join(session)
+            return self._channel.join(await lifecycle.begin(inbound, sessions, id, self._params))
+        session = await inbound.find_session()
+        self._reply.headers = inbound.session_headers(session.id)
+        connection = self._channel.join(session)
+        self._worker.traffic.session_calls.setdefault(session.id, set()).add(self)
+        if self._worker.cancellations.may_apply_to(session.id, self):
+            await self._worker.cancellations.apply_to(session.id, self)
+        return connection
 
     async def _run(self, connection: LightConnection) -> Answer:
         call, replays = self._inbound.call, self._worker.replays
@@ -229,5 +233,6 @@ class Exchange:
             self._vigil = None
         if (session := self._channel.session) and (calls := traffic.session_calls.get(session.id)):
             calls.discard(self)
+            self._worker.cancellations.note_finished(session.id, self.request_id)
             if not calls:
                 del traffic.session_calls[session.id]

@@ -58,8 +58,6 @@ class Inbound:
             # FastMCP would key a caller's state on an id that any other caller can send too.
             del self.headers[b"mcp-session-id"]
             scope["headers"][:] = [header for header in scope["headers"] if header[0] != b"mcp-session-id"]
-        if self.should_be_handed_back:
-            raise try_later(self.call, 503, "this replica has lost Redis")
 
     @property
     def has_sessions(self) -> bool:

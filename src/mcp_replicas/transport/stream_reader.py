@@ -19,6 +19,7 @@ class StreamReader(abc.ABC):
 
     def __init__(self, inbound: Inbound, session: Session, stream: str) -> None:
         assert inbound.worker.sessions is not None
+        self.caller = inbound.call.caller
         self._inbound = inbound
         self._worker = inbound.worker
         self._sessions = inbound.worker.sessions

@@ -5,8 +5,6 @@ import contextvars
 from time import monotonic
 from typing import Any, Protocol
 
-from mcp.server.streamable_http import REQUEST_CANCELLED
-from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.exceptions import MCPError
 from mcp_types import RequestId
 
@@ -22,6 +20,8 @@ STICKY_QUIET = 2.0
 
 
 class Stream(Protocol):
+    caller: str
+
     def end(self) -> None:
         """Close cleanly. The client is expected to come back."""
 
@@ -29,6 +29,8 @@ class Stream(Protocol):
 class Running(Protocol):
     request_id: RequestId
     caller: str
+    arrived_at: float  # here, by the monotonic clock
+    born_at_ms: int  # at nginx, since the epoch
 
     @property
     def is_abandoned(self) -> bool: ...
@@ -50,7 +52,7 @@ def try_later(call: Call, status: int, cause: str, seconds: int = 1) -> Refusal:
 class Traffic:
     def __init__(self, settings: Settings) -> None:
         self.calls: Shares[Running] = Shares(settings.max_calls)
-        self.streams: set[Stream] = set()
+        self.streams: Shares[Stream] = Shares(settings.max_streams)
         self.unwatched: set[Running] = set()
         self.abandoned: dict[Running, None] = {}  # oldest first
         self.session_calls: dict[str, set[Running]] = {}
@@ -81,7 +83,7 @@ class Traffic:
     def admit_stream(self, call: Call) -> None:
         if self.is_draining:
             raise try_later(call, 503, "this replica is shutting down")
-        if len(self.streams) >= self._settings.max_streams:
+        if not self.streams.has_room_for(call.caller):
             raise try_later(call, 503, "too many streams are open (MCP_REPLICAS_MAX_STREAMS)")
 
     def watch_if_slow(self, running: Running) -> None:
@@ -93,11 +95,6 @@ class Traffic:
         self._timer = None
         while self.unwatched:
             self.unwatched.pop().watch()
-
-    def on_cancel(self, session_id: str, request_id: RequestId) -> None:
-        for running in tuple(self.session_calls.get(session_id, ())):
-            if coerce_request_id(running.request_id) == coerce_request_id(request_id):
-                running.cancel(MCPError(REQUEST_CANCELLED, "Request cancelled"))
 
     def on_wake(self, session_id: str, name: str) -> None:
         if reader := self.readers.get(session_id, {}).get(name):

@@ -30,6 +30,7 @@ from ..state import home
 from ..state.backend import Backend
 from ..state.redis import RedisBackend, RedisState
 from ..state.threads import carry_calls_into_pools
+from .cancellations import Cancellations
 from .questions import Questions
 from .traffic import Traffic
 
@@ -77,7 +78,8 @@ class Worker:
             self.sessions = MemorySessions(settings, self.signals)
         self.questions = Questions(self.signals, self.names)
         traffic = self.traffic
-        self.signals.handlers.update({"cancel": traffic.on_cancel, "wake": traffic.on_wake, "end": traffic.on_end})
+        self.signals.handlers.update({"wake": traffic.on_wake, "end": traffic.on_end})
+        self.cancellations = Cancellations(self.signals, traffic)
         self.metrics = metrics.CallMetrics(self._has_method, self._has_tool)
         if hosted.bus and hosted.has_own_bus:  # it already spans the replicas
             hosted.bus.subscribe(self.changes.hear)

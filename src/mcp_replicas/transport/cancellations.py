@@ -1,0 +1,125 @@
+"""Matches `notifications/cancelled` to calls in sessions, in whatever order the two arrive."""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from dataclasses import dataclass
+from time import monotonic
+
+import anyio.lowlevel
+from mcp.server.streamable_http import REQUEST_CANCELLED
+from mcp.shared.dispatcher import coerce_request_id
+from mcp.shared.exceptions import MCPError
+from mcp_types import RequestId
+
+from ..outcomes import Unavailable
+from ..sessions.signals import Signals
+from .reply import spawn
+from .traffic import Running, Traffic
+
+REMEMBERED_SECONDS = 5.0
+MAX_REMEMBERED = 20_000  # cancellations, and likewise finished calls
+# How long other workers have to say that a cancellation was for an earlier call: when the new call can be held back,
+# and when it is running already.
+HOLD_SECONDS = 1.0
+RUNNING_SECONDS = 0.1
+_POLL_SECONDS = 0.01
+
+
+@dataclass(slots=True)
+class _Cancellation:
+    heard_at: float  # by this process's monotonic clock
+    stored_at_ms: float  # by Redis's clock
+    is_matched: bool = False
+
+    def came_after(self, call: Running) -> bool:
+        """Whether the client sent the call before it had the response to this cancellation."""
+        return call.arrived_at < self.heard_at and call.born_at_ms < self.stored_at_ms
+
+
+class Cancellations:
+    """A cancellation travels on a connection of its own, so it can overtake its call. A client can also reuse an id.
+
+    Every worker hears each cancellation, and remembers it for a few seconds. It stops the calls with its id that came
+    before it. It stops a later call too, unless it has been matched: any worker that is running a call with that id,
+    or lately finished one, tells the others so. A call whose id nobody has cancelled pays for two look-ups in memory.
+    """
+
+    def __init__(self, signals: Signals, traffic: Traffic) -> None:
+        self._signals = signals
+        self._traffic = traffic
+        self._heard: OrderedDict[int, _Cancellation] = OrderedDict()  # oldest first
+        self._finished: set[int] = set()
+        self._finished_earlier: set[int] = set()
+        signals.handlers.update({"cancel": self._on_cancel, "cancel_matched": self._on_matched})
+
+    def may_apply_to(self, session_id: str, call: Running) -> bool:
+        return bool(self._heard) and _key(session_id, call.request_id) in self._heard
+
+    async def apply_to(self, session_id: str, call: Running) -> None:
+        """For a call that is about to start. If this cancels it, it does not return."""
+        cancellation = self._heard[_key(session_id, call.request_id)]
+        if not cancellation.came_after(call):
+            if call.arrived_at > cancellation.heard_at + REMEMBERED_SECONDS:
+                return
+            if await self._turns_out_matched(cancellation, HOLD_SECONDS):
+                return
+        self._stop(session_id, call, cancellation)
+        await anyio.lowlevel.checkpoint()
+
+    def note_finished(self, session_id: str, request_id: RequestId) -> None:
+        if len(self._finished) >= MAX_REMEMBERED:
+            self._finished_earlier, self._finished = self._finished, set()
+        self._finished.add(_key(session_id, request_id))
+
+    def _on_cancel(self, session_id: str, request_id: RequestId) -> None:
+        key, cancellation = _key(session_id, request_id), _Cancellation(monotonic(), self._signals.stored_at_ms)
+        self._remember(key, cancellation)
+        if key in self._finished or key in self._finished_earlier:
+            self._match(session_id, request_id, cancellation)
+        for call in tuple(self._traffic.session_calls.get(session_id, ())):
+            if _key(session_id, call.request_id) != key:
+                continue
+            if cancellation.came_after(call):
+                self._stop(session_id, call, cancellation)
+            else:  # this worker was late to hear of it
+                spawn(self._stop_unless_matched(session_id, call, cancellation))
+
+    def _on_matched(self, session_id: str, request_id: RequestId) -> None:
+        if cancellation := self._heard.get(_key(session_id, request_id)):
+            cancellation.is_matched = True
+
+    def _remember(self, key: int, cancellation: _Cancellation) -> None:
+        self._heard[key] = cancellation
+        self._heard.move_to_end(key)
+        if len(self._heard) > MAX_REMEMBERED:
+            self._heard.popitem(last=False)
+
+    async def _stop_unless_matched(self, session_id: str, call: Running, cancellation: _Cancellation) -> None:
+        is_matched = await self._turns_out_matched(cancellation, RUNNING_SECONDS)
+        if not is_matched and call in self._traffic.session_calls.get(session_id, ()):
+            self._stop(session_id, call, cancellation)
+
+    async def _turns_out_matched(self, cancellation: _Cancellation, seconds: float) -> bool:
+        deadline = cancellation.heard_at + (seconds if self._signals.has_other_workers else 0)
+        while not cancellation.is_matched and monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        return cancellation.is_matched
+
+    def _stop(self, session_id: str, call: Running, cancellation: _Cancellation) -> None:
+        call.cancel(MCPError(REQUEST_CANCELLED, "Request cancelled"))
+        self._match(session_id, call.request_id, cancellation)
+
+    def _match(self, session_id: str, request_id: RequestId, cancellation: _Cancellation) -> None:
+        if self._signals.has_other_workers and not cancellation.is_matched:
+            spawn(self._announce_match(session_id, request_id))
+        cancellation.is_matched = True
+
+    async def _announce_match(self, session_id: str, request_id: RequestId) -> None:
+        with contextlib.suppress(Unavailable):
+            await self._signals.broadcast("cancel_matched", session_id, request_id)
+
+
+def _key(session_id: str, request_id: RequestId) -> int:
+    """Of one size, however long the id is. Python seeds the hash of text anew in each process."""
+    return hash(f"{session_id} {coerce_request_id(request_id)}")
