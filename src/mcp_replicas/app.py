@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from urllib.parse import quote
 
 from mcp_types import SubscriptionsListenRequestParams
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Router
 from starlette.types import Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
-from . import auth, metrics, safety, sdk, shutdown
+from . import auth, lost_checks, metrics, safety, sdk, shutdown
 from .calls.call import Call, current_call
 from .link.address import Address
 from .request_state import KeyRing, SharedCodec
@@ -31,13 +33,17 @@ def create_app(server: object) -> "App":
 
     Settings come from the `MCP_REPLICAS_*` variables. Make one app for each server object.
     """
-    return App(sdk.host(server), Settings.read(os.environ))
+    hosted = sdk.host(server)
+    lost_checks.refuse(server, hosted.app, is_under_create_app=True)
+    return App(hosted, Settings.read(os.environ))
 
 
 class App:
     def __init__(self, hosted: sdk.Hosted, settings: Settings) -> None:
         safety.check(settings, server_has_auth=hosted.has_auth)
+        self.on_drained: Callable[[float], None] = lambda seconds_left: None
         self._hosted = hosted
+        self._exposure = safety.Exposure(settings, server_has_auth=hosted.has_auth)
         self._settings = settings
         self._door = door.Door(settings)
         self._stamps = Stamps(settings)
@@ -61,8 +67,11 @@ class App:
         hosted.trace_only_if_configured()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await (self._lifespan_runner if scope["type"] == "lifespan" else self._hosted.app)(scope, receive, send)
+        if scope["type"] == "lifespan":
+            await self._lifespan_runner(scope, receive, send)
+            return
+        if scope["type"] == "websocket":  # the bundled nginx passes none on
+            await (WebSocketClose() if self._exposure.problem_with(scope) else self._hosted.app)(scope, receive, send)
             return
         cors: wire.Headers = ()
 
@@ -75,14 +84,19 @@ class App:
         is_mcp = path in _MCP_PATHS and not self._is_metrics_port(scope)
         headers = dict(reversed(scope["headers"]))  # of repeats the first counts, as for Starlette
         try:
-            cors = self._door.admit(scope, headers) if is_mcp else ()
             call = self._stamps.read(scope, headers)
+            if is_mcp:
+                self._refuse_if_exposed(scope, call)
+                cors = self._door.admit(scope, headers)
             if not is_mcp:
                 await self._serve_other(path, call, scope, receive, send_as_replica)
             elif cors and scope["method"] == "OPTIONS":
                 await wire.respond(send_as_replica, 200, headers=door.preflight(headers))
             else:
                 scope["app"], scope[SCOPE_KEY] = self._hosted.app, (headers, call)
+                if path != sdk.PATH:  # or middleware that guards `/mcp` by its path would let `/mcp/` by
+                    scope["path"] = scope["path"].removesuffix("/")
+                    scope["raw_path"] = quote(scope["path"]).encode()
                 await self._mcp(scope, receive, send_as_replica)
         except wire.Refusal as refusal:
             await refusal.send(send_as_replica)
@@ -99,12 +113,18 @@ class App:
         elif self._is_metrics_port(scope):
             await wire.respond(send, 200, metrics.exposition(), media_type=CONTENT_TYPE_LATEST.encode())
         else:
+            self._refuse_if_exposed(scope, call)
             call.may_outlive_record = True
             token = current_call.set(call)
             try:
                 await self._hosted.app(scope, receive, send)
             finally:
                 current_call.reset(token)
+
+    def _refuse_if_exposed(self, scope: Scope, call: Call) -> None:
+        # A stamped request came through nginx, whose address `safety.check` has judged.
+        if not call.may_be_retried and (problem := self._exposure.problem_with(scope)):
+            raise wire.Refusal(403, problem)
 
     def _is_metrics_port(self, scope: Scope) -> bool:
         return self._settings.metrics_port is not None and scope["server"][1] == self._settings.metrics_port
@@ -113,7 +133,7 @@ class App:
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
         """Runs by itself under an ASGI server. An app that mounts this one must enter it."""
         worker, app = Worker(self._hosted, self._settings, self._ring), self._hosted.app
-        with safety.no_sibling_workers(self._settings), shutdown.drain_before_exit(worker):
+        with safety.no_sibling_workers(self._settings), shutdown.drain_before_exit(worker, self.on_drained):
             async with worker.running(), app.router.lifespan_context(app):
                 worker.lifespan_state = self._hosted.lifespan_state
                 self._endpoint.worker = worker

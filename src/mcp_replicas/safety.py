@@ -2,17 +2,25 @@
 
 import contextlib
 import fcntl
+import functools
+import logging
 import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 from .errors import SetupError
 from .settings import Settings, is_loopback
 
 _NEEDS_REDIS = "would each keep their own state: set MCP_REPLICAS_REDIS_URL"
+_NEEDS_AUTH = (
+    "Refusing to publish on {} without auth. Set MCP_REPLICAS_TOKENS or MCP_REPLICAS_JWKS_URL, "
+    "or MCP_REPLICAS_PUBLIC=1 if anyone may call this server."
+)
 
 
 def check(settings: Settings, *, server_has_auth: bool) -> None:
@@ -25,11 +33,39 @@ def check(settings: Settings, *, server_has_auth: bool) -> None:
         raise SetupError("MCP_REPLICAS_RATE_LIMIT needs Redis")
     if settings.has_auth and server_has_auth:
         raise SetupError("The server has auth of its own: unset MCP_REPLICAS_TOKENS and MCP_REPLICAS_JWKS_URL")
-    if not (is_loopback(settings.bind) or settings.has_auth or server_has_auth or settings.public):
-        raise SetupError(
-            f"Refusing to publish on {settings.bind} without auth. Set MCP_REPLICAS_TOKENS or MCP_REPLICAS_JWKS_URL, "
-            "or MCP_REPLICAS_PUBLIC=1 if anyone may call this server."
-        )
+    if not (is_loopback(settings.bind) or _may_publish(settings, server_has_auth)):
+        raise SetupError(_NEEDS_AUTH.format(settings.bind))
+
+
+def _may_publish(settings: Settings, server_has_auth: bool) -> bool:
+    return settings.has_auth or server_has_auth or settings.public
+
+
+class Exposure:
+    """Applies the rule on publishing to each request, since an ASGI server does not tell an app where it listens.
+
+    It goes by the local address of the connection, which no header can change.
+    """
+
+    def __init__(self, settings: Settings, *, server_has_auth: bool) -> None:
+        self._may_publish = _may_publish(settings, server_has_auth)
+
+    def problem_with(self, scope: Mapping[str, Any]) -> str | None:
+        if self._may_publish or not scope.get("server"):
+            return None
+        return _problem_with_address(scope["server"][0])
+
+
+@functools.lru_cache(maxsize=64)  # which also logs each address once
+def _problem_with_address(host: str) -> str | None:
+    try:
+        address = ip_address(host)
+    except ValueError:  # a Unix socket, or a test client
+        return None
+    if (getattr(address, "ipv4_mapped", None) or address).is_loopback:
+        return None
+    logging.getLogger(__name__).error(_NEEDS_AUTH.format(host))
+    return _NEEDS_AUTH.format("this address")
 
 
 @contextlib.contextmanager

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Awaitable, Callable
+from types import FunctionType, ModuleType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
-from mcp.server import MCPServer, Server
+from mcp.server import MCPServer, Server, request_state
 from mcp.server._malformed import check_request_id as check_request_id
 from mcp.server._malformed import recover_request_id as recover_request_id
 from mcp.server._otel import OpenTelemetryMiddleware
@@ -40,7 +41,8 @@ honored_subset = _honored_subset
 is_handler_error = _is_handler_error
 param_header_rejection = _mcp_param_rejection
 
-_chosen_policies: WeakSet[RequestStateSecurity] = WeakSet()
+# For each `requestState` policy built since this module was imported: whether the user gave its key.
+_has_users_key: WeakKeyDictionary[RequestStateSecurity, bool] = WeakKeyDictionary()
 
 
 def _note_chosen_policies() -> None:
@@ -49,10 +51,11 @@ def _note_chosen_policies() -> None:
 
     def chosen(self: RequestStateSecurity, **options: Any) -> None:
         initialize(self, **options)
-        _chosen_policies.add(self)
+        _has_users_key[self] = True
 
     def not_chosen(**options: Any) -> RequestStateSecurity:
-        _chosen_policies.discard(policy := ephemeral(**options))
+        policy = ephemeral(**options)
+        _has_users_key[policy] = False
         return policy
 
     RequestStateSecurity.__init__ = chosen  # type: ignore[method-assign]
@@ -60,6 +63,32 @@ def _note_chosen_policies() -> None:
 
 
 _note_chosen_policies()
+
+
+def _has_per_process_key(policy: RequestStateSecurity) -> bool:
+    if not isinstance(policy.codec, AESGCMRequestStateCodec) or len(policy.codec._ring) > 1:
+        return False
+    if policy in _has_users_key:
+        return not _has_users_key[policy]
+    # It was built unseen. A wrong guess would replace the user's key, or leave each process a key of its own.
+    if user := _module_that_builds_policies():
+        raise SetupError(
+            f"The server was built before mcp_replicas was loaded, so the RequestStateSecurity of module {user!r} "
+            "cannot be told from the default. Put `from mcp_replicas import create_app` before the server's import."
+        )
+    return True
+
+
+def _module_that_builds_policies() -> str | None:
+    """A module of the user's that names the class, among its globals or inside one of its functions."""
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and name.partition(".")[0] not in ("mcp", "fastmcp", "mcp_replicas"):
+            for value in list(vars(module).values()):
+                if value is RequestStateSecurity or value is request_state:
+                    return name
+                if type(value) is FunctionType and "RequestStateSecurity" in value.__code__.co_names:
+                    return name
+    return None
 
 
 class Hosted:
@@ -71,7 +100,13 @@ class Hosted:
         self.kernel = kernel
         self.app = app
         kernel.middleware.insert(0, sdk_errors.unwrap_from_request)
-        route = next(route for route in app.routes if isinstance(route, Route) and route.path == PATH)
+        routes = app.routes if isinstance(app, Starlette) else []
+        route = next((route for route in routes if isinstance(route, Route) and route.path == PATH), None)
+        if route is None:
+            raise SetupError(
+                f"The server's own method built an app that has no route {PATH}. An override must pass on its "
+                "arguments and return the app that super() made: use add_middleware() on that."
+            )
         app.routes.remove(route)  # no odd spelling of the path may reach the stock endpoint
         endpoint: Any = route.endpoint
         self._guard = None if hasattr(endpoint, "session_manager") else endpoint
@@ -144,9 +179,8 @@ class Hosted:
 
     def share_request_state(self, replace: Callable[[RequestStateCodec], RequestStateCodec]) -> None:
         policies = {item._security for item in self.kernel.middleware if isinstance(item, RequestStateBoundary)}
-        for policy in policies.difference(_chosen_policies):
-            # A policy built before this module was imported is the user's if the SDK would not have made it.
-            if isinstance(policy.codec, AESGCMRequestStateCodec) and len(policy.codec._ring) == 1:
+        for policy in policies:
+            if _has_per_process_key(policy):
                 policy.codec = replace(policy.codec)
 
 

@@ -11,7 +11,7 @@ import resource
 import shutil
 import sys
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
@@ -19,6 +19,9 @@ from gunicorn.arbiter import Arbiter
 from .app_spec import AppSpec
 from .errors import SetupError
 from .settings import Settings, bracketed
+
+if TYPE_CHECKING:
+    from .app import App
 
 KEEP_ALIVE = 75  # longer than nginx's 60 s, so that nginx never reuses a connection that is being closed
 EXIT_SECONDS = 5  # after the grace, for the server's own lifespan to end
@@ -34,7 +37,7 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
     # imported after it, so that connections that it opens are not shared.
     from prometheus_client.multiprocess import mark_process_dead
 
-    from . import logs, sdk
+    from . import logs
     from .app import App
     from .uvicorn_worker import Worker
 
@@ -48,6 +51,7 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
         "control_socket_disable": True,
         "loglevel": "warning",  # until our own logging takes over
         "on_starting": lambda _: logs.configure(settings),
+        "post_worker_init": _give_custom_routes_the_grace,
         "child_exit": lambda _, worker: mark_process_dead(worker.pid),  # type: ignore[no-untyped-call]
     }
 
@@ -58,7 +62,7 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
 
         def load(self) -> App:
             try:
-                app = App(sdk.host(spec.load()), settings)
+                app = _load(spec, settings)
             except SetupError as error:
                 logging.getLogger(__name__).error("%s", error)
                 sys.exit(Arbiter.WORKER_BOOT_ERROR)
@@ -67,6 +71,26 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
             return app
 
     Replica().run()
+
+
+def _load(spec: AppSpec, settings: Settings) -> "App":
+    from . import lost_checks, sdk
+    from .app import App
+
+    server = spec.load()
+    hosted = sdk.host(server)
+    lost_checks.refuse(server, hosted.app, is_under_create_app=False)
+    return App(hosted, settings)
+
+
+def _give_custom_routes_the_grace(worker: Any) -> None:
+    """After the app has drained its calls, uvicorn stops listening and waits this long for other requests."""
+    least = worker.config.timeout_graceful_shutdown
+
+    def on_drained(seconds_left: float) -> None:
+        worker.config.timeout_graceful_shutdown = max(least, seconds_left)
+
+    worker.wsgi.on_drained = on_drained
 
 
 def raise_open_file_limit() -> None:
@@ -83,10 +107,7 @@ def calm_garbage_collector() -> None:
 
 def check(spec: AppSpec, settings: Settings, *, ping_redis: bool) -> None:
     """Raises what would keep a replica from starting."""
-    from . import sdk
-    from .app import App
-
-    App(sdk.host(spec.load()), settings)
+    _load(spec, settings)
     if ping_redis and settings.uses_redis:
         asyncio.run(_ping_redis(settings))
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .transport.reply import spawn
@@ -12,7 +12,8 @@ from .transport.worker import Worker
 
 
 @contextlib.contextmanager
-def drain_before_exit(worker: Worker) -> Iterator[None]:
+def drain_before_exit(worker: Worker, on_drained: Callable[[float], None]) -> Iterator[None]:
+    """`on_drained` is given the seconds that are left of the grace, just before the ASGI server gets the signal."""
     loop = asyncio.get_running_loop()
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
@@ -20,7 +21,9 @@ def drain_before_exit(worker: Worker) -> Iterator[None]:
     async def drain_then_exit(number: int) -> None:
         # gunicorn repeats SIGTERM, but a second Ctrl-C means now.
         if not worker.traffic.is_draining:
+            deadline = loop.time() + worker.settings.grace
             await worker.drain()
+            on_drained(deadline - loop.time())
         elif number == signal.SIGTERM:
             return
         signal.signal(number, handlers[number])

@@ -1,0 +1,60 @@
+"""A replica that is leaving gives its custom routes the grace, as it does its calls."""
+
+import collections
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+
+from tests.replica.rig import SERVERS
+from tests.support.processes import Replica
+from tests.support.stack import running_stack
+
+pytestmark = pytest.mark.slow
+APP = SERVERS / "slow_routes.py"
+
+
+def keep_asking(base, method, path, seconds, stop):
+    outcomes = collections.Counter()
+    with httpx2.Client(base_url=base, trust_env=False, timeout=60) as client:
+        while not stop.is_set():
+            try:
+                response = client.request(method, path, params={"seconds": seconds}, content="body")
+                outcomes[response.text if response.status_code == 200 else f"{path} {response.status_code}"] += 1
+            except httpx2.TransportError as error:
+                outcomes[f"{path} {type(error).__name__}"] += 1
+    return outcomes
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("runtime", ["native", "docker"])
+def test_no_request_fails_during_a_rollout(tmp_path, runtime):
+    (tmp_path / "server.py").write_text(APP.read_text())
+    slow = [
+        (method, path, seconds) for method in ("GET", "POST") for path in ("/slow", "/stream") for seconds in (7, 8)
+    ]
+    quick = [("POST", "/slow", 0.01)] * 4
+    stop = threading.Event()
+    with running_stack(tmp_path, "server.py", replicas=2, runtime=runtime) as stack, ThreadPoolExecutor(12) as pool:
+        callers = [pool.submit(keep_asking, stack.url.removesuffix("/mcp"), *kind, stop) for kind in slow + quick]
+        try:
+            stack.cli("rollout")
+        finally:
+            stop.set()
+        outcomes = sum((caller.result() for caller in callers), collections.Counter())
+    print(outcomes)
+    assert list(outcomes) == ["done body"]
+
+
+def test_a_route_that_never_ends_is_cut_in_time_for_a_clean_exit(tmp_path):
+    with (
+        Replica(tmp_path, APP, grace=3) as replica,
+        httpx2.stream("GET", f"{replica.base}/stream?seconds=1000", trust_env=False, timeout=60) as response,
+    ):
+        replica.popen.send_signal(signal.SIGTERM)
+        with pytest.raises(httpx2.TransportError):
+            response.read()
+        assert replica.popen.wait(30) == 0
+    assert "SIGKILL" not in replica.log.read_text()
