@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from mcp_replicas import serve
+from mcp_replicas import sdk, serve
 from mcp_replicas.app_spec import AppSpec
 from mcp_replicas.errors import SetupError
 from mcp_replicas.settings import Settings
@@ -215,3 +215,15 @@ def test_the_documented_way_out_serves_only_callers_with_the_key(tmp_path, monke
                 caller.request("server/discover", url=url, headers={"x-api-key": key}).status_code for key in keys
             ]
             assert statuses == [401, 401, 200]
+
+
+def test_an_override_may_give_a_low_level_server_its_auth(check):
+    check("""
+class Shop(Server):
+    def streamable_http_app(self, **options):
+        return super().streamable_http_app(token_verifier=StaticTokenVerifier({}), **options)
+
+mcp = Shop("s")
+app = mcp.streamable_http_app()
+""")
+    assert sdk.host(sys.modules["shop_server"].mcp).has_auth

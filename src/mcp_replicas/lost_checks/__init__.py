@@ -34,8 +34,8 @@ def refuse(server: object, served: Starlette, *, is_under_create_app: bool) -> N
     raise SetupError(
         f"Refusing to serve without what may be an access check: {'; '.join(findings)}. mcp-replicas builds the "
         f"server's HTTP app itself, so that would not run. Move it into the server: in a subclass, override "
-        f"{builder}() and call add_middleware() on the app that super() returns. Or remove it, and set "
-        'MCP_REPLICAS_TOKENS if it checked a key. See "ASGI middleware" in docs/your-server.md.'
+        f"{builder}(), and give super() the option or call add_middleware() on its result. Or remove it, and "
+        'set MCP_REPLICAS_TOKENS if it checked a key. See "ASGI middleware" in docs/your-server.md.'
     )
 
 
