@@ -205,11 +205,7 @@ services:
     environment: {MCP_TOKEN: "${MCP_TOKEN:-}"}
     restart: "no"
     networks: [front]
-    depends_on:
-      nginx-stateless: {condition: service_healthy, required: false}
-      nginx-sticky: {condition: service_healthy, required: false}
-      nginx-shared: {condition: service_healthy, required: false}
-      nginx-naive: {condition: service_healthy, required: false}
+    # No depends_on: `run` would start the default profile beside the one that is up, and recreate Redis without HA.
 
 networks:
   front:

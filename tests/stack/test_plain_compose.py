@@ -23,8 +23,8 @@ def test_plain_compose_runs_hardened_scales_verifies_and_never_mixes_profiles(tm
     folder, port = copy_repository(ROOT, tmp_path / f"compose-{secrets.token_hex(4)}"), free_port()
     url = f"http://127.0.0.1:{port}/mcp"
 
-    def compose(*arguments, check=True):
-        env = os.environ | {"PORT": str(port), "DURATION": "2s", "USERS": "12"}
+    def compose(*arguments, check=True, **variables):
+        env = os.environ | {"PORT": str(port), "DURATION": "2s", "USERS": "12"} | variables
         done = subprocess.run(["docker", "compose", *arguments], cwd=folder, env=env, capture_output=True, text=True)
         assert not (check and done.returncode), done.stdout + done.stderr
         return done
@@ -64,9 +64,14 @@ def test_plain_compose_runs_hardened_scales_verifies_and_never_mixes_profiles(tm
         assert "allocated" in compose("--profile", "sticky", "up", "--wait", check=False).stderr
         assert Caller(url, LEGACY).initialize().session is None
         compose("--profile", "*", "down")
-        compose("--profile", "sticky", "up", "--wait")
+        compose("--profile", "sticky", "--profile", "ha", "up", "--wait", HA="1", REPLICAS="2")
         in_session = Caller(url, LEGACY).initialize()
         assert [in_session.value("session_counter")["count"] for _ in range(3)] == [1, 2, 3]
         assert in_session.value("counter")["count"] == 2
+
+        before = compose("--profile", "*", "ps", "--all", "--quiet").stdout
+        assert "PASS" in compose("run", "--rm", "loadtest").stdout
+        assert compose("--profile", "*", "ps", "--all", "--quiet").stdout == before
+        assert in_session.value("session_counter")["count"] == 4
     finally:
         compose("--profile", "*", "down", "--volumes", "--rmi", "local")
