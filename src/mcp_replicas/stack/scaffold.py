@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .. import kit
 from ..errors import SetupError
+from . import git_ignore
 from .project import Project
 
 _FILES = (
@@ -21,13 +22,16 @@ _FILES = (
 
 
 def write(folder: Path, app: str) -> Iterator[tuple[str, bool]]:
-    """Each name, and whether it was written. What exists is left as it is."""
+    """Each name, and whether it was written. What exists is left as it is, except that .gitignore may grow."""
     project = Project.of(app, folder)
     if not project.root.is_relative_to(folder):
         raise SetupError(f"{app} is outside this folder, so an image built here cannot hold it")
     app_dir = str(project.root.relative_to(folder))
     if set(app_dir + project.app) & set('$"\\{}#\n'):
         raise SetupError(f"{app} has a character that a compose file would misread")
+    had_rules = (folder / ".gitignore").exists()
+    were_added = git_ignore.add_rules(folder)
+    yield "rules at the end of .gitignore" if had_rules and were_added else ".gitignore", were_added
     defaults = {
         "${APP_DIR:-services/counter}": f"${{APP_DIR:-{app_dir}}}",
         "${APP:-server.py:mcp}": f"${{APP:-{project.app}}}",
