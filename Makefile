@@ -4,17 +4,19 @@ CLI := mcp-replicas
 -include dev.mk
 
 # Exporting would expand them.
-unexport APP PROFILE RUNTIME DURATION
+unexport APP PROFILE RUNTIME DURATION UNSET
 
 # $(call option,NAME,--flag): the flag and the variable's text, quoted, if it is set.
 option = $(if $(value $1),$2 '$(subst ','\'',$(value $1))')
-switch = $(if $(filter-out 0 no false,$($1)),$2)
+# $(call switch,NAME,--on,--off): one of the flags, if the variable is set.
+switch = $(if $($1),$(if $(filter-out 0 no false off,$($1)),$2,$3))
 
 .PHONY: up down status logs scale rollout loadtest drill demo bench help
 
-up: $(TOOLS) ## Start or switch the stack [PROFILE=stateless] [REPLICAS=3] [PORT=8931] [APP=server.py:mcp] [RUNTIME=docker|native] [HA=1]
+up: $(TOOLS) ## Start or change the stack [PROFILE=stateless] [REPLICAS=3] [PORT=8931] [APP=server.py:mcp] [RUNTIME=docker|native] [HA=1|0] [UNSET=TOKENS]
 	@$(CLI) up $(call option,PROFILE,--profile) $(call option,REPLICAS,--replicas) $(call option,PORT,--port) \
-		$(call option,RUNTIME,--runtime) $(call switch,HA,--ha) $(call option,APP,--)
+		$(call option,RUNTIME,--runtime) $(call switch,HA,--ha,--no-ha) $(call option,UNSET,--unset) \
+		$(call option,APP,--)
 
 down: $(TOOLS) ## Stop the stack and keep its data [WIPE=1]
 	@$(CLI) down $(call switch,WIPE,--wipe)
@@ -28,8 +30,8 @@ logs: $(TOOLS) ## Show the logs [FOLLOW=1]
 scale: $(TOOLS) ## Change the number of replicas: REPLICAS=5
 	@$(CLI) scale $(call option,REPLICAS,--)
 
-rollout: $(TOOLS) ## Replace each replica with the current code, one at a time
-	@$(CLI) rollout
+rollout: $(TOOLS) ## Replace each replica with the current code, one at a time [UNSET=RATE_LIMIT]
+	@$(CLI) rollout $(call option,UNSET,--unset)
 
 loadtest: $(TOOLS) ## Load the stack and verify the counts [USERS=50] [DURATION=20s] [WORKERS=1] [WEB=1]
 	@$(CLI) loadtest $(call option,USERS,--users) $(call option,DURATION,--duration) \

@@ -46,8 +46,9 @@ def test_without_an_engine_the_stack_runs_natively_and_says_so_unless_docker_was
 def test_make_passes_text_on_as_text(tmp_path):
     app = "it's a $(shell touch made) `touch run`; x.py:mcp"
     command = ["make", "-s", "-f", ROOT / "Makefile", "up", "CLI=printf '%s\\n'", f"APP={app}", "HA=0", "PORT=1"]
+    command.append("UNSET=TOKENS NAME")
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert printed.splitlines() == ["up", "--port", "1", "--", app]
+    assert printed.splitlines() == ["up", "--port", "1", "--no-ha", "--unset", "TOKENS NAME", "--", app]
     assert not list(tmp_path.iterdir())
 
 

@@ -33,6 +33,18 @@ class RunningStack:
         assert not (check and done.returncode), done.stdout + done.stderr
         return done
 
+    def start(self, *arguments, env=None):
+        """The command, still running, in a process group of its own as under a shell."""
+        return subprocess.Popen(
+            [*self._command, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | self.env | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
     def up(self, *arguments, runtime="native", **options):
         return self.cli("up", "--port", self.port, "--runtime", runtime, *arguments, **options)
 

@@ -2,11 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+if TYPE_CHECKING:
+    from ..stack.stack import Stack
+
 _REPLICAS = click.IntRange(1, 100)
+_unset_option = click.option(
+    "--unset", multiple=True, metavar="NAME", help="Remove a setting, such as TOKENS, that the stack had before."
+)
 
 
 @click.command()
@@ -16,49 +22,69 @@ _REPLICAS = click.IntRange(1, 100)
     type=click.Choice(["stateless", "sticky", "shared", "naive"], case_sensitive=False),
     help="Default: stateless.",
 )
-@click.option("--replicas", default=3, type=_REPLICAS)
-@click.option("--port", default=8931, type=click.IntRange(1, 65535))
+@click.option("--replicas", type=_REPLICAS, help="Default: 3.")
+@click.option("--port", type=click.IntRange(1, 65535), help="Default: 8931.")
 @click.option(
     "--runtime",
     type=click.Choice(["docker", "native"], case_sensitive=False),
     help="Default: the last one used here, or else Docker if it answers.",
 )
-@click.option("--ha", is_flag=True, help="Three Redis nodes under Sentinel.")
-def up(app: str | None, profile: Any, runtime: Any, **options: Any) -> None:
-    """Start the stack, or switch it over, for APP (path/server.py:mcp or module:mcp).
+@click.option("--ha/--no-ha", default=None, help="Three Redis nodes under Sentinel. Default: one Redis.")
+@_unset_option
+def up(**options: Any) -> None:
+    """Start the stack, or change it, for APP (path/server.py:mcp or module:mcp).
 
-    Without APP, it is the server that is running here, or else the project's, or else the example counter.
+    A stack that is up keeps whatever you leave out, except the naive profile. The defaults are for one that is down,
+    and its APP is the project's server, or else the example counter.
     """
     from .. import kit
-    from ..stack import docker
-    from ..stack.deployment import Deployment, shell_settings
-    from ..stack.project import Project
-    from ..stack.stack import Stack, choose_runtime, exclusively, last_deployment
+    from ..stack import certificate, changes, docker, planning
+    from ..stack.stack import Stack, exclusively
 
     folder = Path.cwd()
     with exclusively(folder):
-        last = last_deployment(folder)
-        runtime = choose_runtime(runtime, last)
-        is_reachable = last and (last.runtime == "native" or runtime == "docker" or docker.engine_answers())
-        before = Stack(last) if last and is_reachable else None
-        if app is None and before and before.of("replica"):
-            project = before.deployment.project
-        else:
-            project = Project.of(app or kit.default_app(folder), folder)
-        options["compose_project"] = last.compose_project if last else ""
-        deployment = Deployment(folder=folder, project=project, runtime=runtime, **options)
-        Stack(deployment := deployment.refreshed(shell_settings(), profile)).up(before)
+        last = planning.last_deployment(folder)
+        before = Stack(last) if last and (last.runtime == "native" or docker.engine_answers()) else None
+        was_up = bool(last and last.is_up) or bool(before and before.of("replica"))
+        had_auth = _has_auth(before) if before and before.of("nginx") else bool(last and last.settings.has_auth)
+        stack = Stack(deployment := planning.for_up(folder, planning.Request(**options), last, is_up=was_up))
+        old_certificate = certificate.installed(deployment)
+        stack.up(before)
+        auth = _describe_auth(stack, had_auth)
+        changed = changes.between(last, deployment) if last and last.environment else None
+        if changed is not None and old_certificate and certificate.installed(deployment) not in ({}, old_certificate):
+            changed.append("the certificate")
+    project = deployment.project
     server = "the example counter" if project.root == kit.SHIPPED / "services/counter" else project.app
-    replicas = f"{deployment.replicas} replica{'s' * (deployment.replicas != 1)}"
-    click.echo(f"Up at {deployment.url} ({deployment.profile}, {replicas} of {server}, {runtime})")
+    replicas = f"{deployment.replicas} replica{'s' * (deployment.replicas != 1)} of {server}"
+    facts = [deployment.profile, replicas, deployment.runtime, *(["HA"] if deployment.ha else []), auth]
+    click.echo(f"Up at {deployment.url} ({', '.join(facts)}){'' if changed is None else _describe_changes(changed)}")
+
+
+def _has_auth(stack: "Stack") -> bool | None:
+    return stack.deployment.settings.has_auth or stack.health.has_auth()
+
+
+def _describe_auth(stack: "Stack", had_auth: bool | None) -> str:
+    has_auth = _has_auth(stack)
+    if has_auth is None:
+        return "auth unknown"
+    if has_auth:
+        return "auth on"
+    return "auth TURNED OFF" if had_auth else "auth off"
+
+
+def _describe_changes(changed: list[str]) -> str:
+    return f". Changed: {', '.join(changed) or 'nothing'}."
 
 
 @click.command()
-@click.option("--wipe", is_flag=True, help="Also delete the data and the secrets.")
+@click.option("--wipe", is_flag=True, help="Also delete the data, the secrets and the remembered settings.")
 def down(wipe: bool) -> None:
     """Stop the stack. Its data is kept."""
     from ..stack.deployment import state_folder
-    from ..stack.stack import Stack, exclusively, last_deployment
+    from ..stack.planning import last_deployment
+    from ..stack.stack import Stack, exclusively
     from ..stack.supervisor import Supervisor
 
     with exclusively(folder := Path.cwd()):
@@ -105,13 +131,18 @@ def scale(replicas: int) -> None:
 
 
 @click.command()
-def rollout() -> None:
+@_unset_option
+def rollout(unset: tuple[str, ...]) -> None:
     """Replace each replica with the current code and settings, one at a time."""
+    from ..stack import changes
     from ..stack.stack import Stack, exclusively
 
     with exclusively(Path.cwd()):
-        Stack.running(Path.cwd()).rollout()
-    click.echo("Rolled out.")
+        stack = Stack.running(Path.cwd())
+        old, had_auth = stack.deployment, _has_auth(stack)
+        stack.rollout(unset)
+        auth = _describe_auth(stack, had_auth)
+    click.echo(f"Rolled out ({auth}){_describe_changes(changes.between(old, stack.deployment))}")
 
 
 @click.command()

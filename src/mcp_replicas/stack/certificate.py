@@ -2,6 +2,7 @@
 
 import shutil
 import ssl
+from collections.abc import Mapping
 
 from ..errors import SetupError
 from .deployment import Deployment
@@ -19,21 +20,25 @@ def check(deployment: Deployment) -> None:
             ) from None
 
 
-def install(deployment: Deployment) -> None:
+def install(deployment: Deployment, files: Mapping[str, bytes]) -> None:
     """Readable by nginx's user in a container. The state folder around it is private."""
     tls = deployment.state / "tls"
     shutil.rmtree(tls, ignore_errors=True)
     tls.mkdir()
     tls.chmod(0o755)
-    for name, content in _wanted(deployment).items():
+    for name, content in files.items():
         (tls / name).write_bytes(content)
         (tls / name).chmod(0o644)
 
 
 def is_installed(deployment: Deployment) -> bool:
-    return _wanted(deployment) == {file.name: file.read_bytes() for file in deployment.state.glob("tls/*")}
+    return read(deployment) == installed(deployment)
 
 
-def _wanted(deployment: Deployment) -> dict[str, bytes]:
+def installed(deployment: Deployment) -> dict[str, bytes]:
+    return {file.name: file.read_bytes() for file in deployment.state.glob("tls/*")}
+
+
+def read(deployment: Deployment) -> dict[str, bytes]:
     sources = {"tls.crt": deployment.settings.tls_cert, "tls.key": deployment.settings.tls_key}
     return {name: (deployment.folder / source).read_bytes() for name, source in sources.items() if source}

@@ -1,9 +1,10 @@
 """What was asked for with `up`, remembered in .mcp-replicas/ for the commands that follow."""
 
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,8 +12,11 @@ from ..errors import SetupError
 from ..settings import PREFIX, Profile, Settings, bracketed, is_loopback
 from . import env_file
 from .project import Project
+from .remembered import PROFILE, settings_in
 
 STATE = ".mcp-replicas"
+STACK_FILE = "stack.json"
+TRIAL_FILE = "trial.json"  # exists while `up` tries a deployment beside the running one
 DEFAULT_WORKERS = 2
 EXIT_SECONDS = 10  # beyond the grace, before a replica is killed
 
@@ -20,6 +24,10 @@ RuntimeName = Literal["docker", "native"]
 
 
 class Deployment(BaseModel):
+    """All that decides what a stack runs. A field that a saved file lacks has its default."""
+
+    ONE_WORKER: ClassVar = {f"{PREFIX}WORKERS": "1"}
+
     folder: Path
     runtime: RuntimeName
     project: Project
@@ -27,48 +35,76 @@ class Deployment(BaseModel):
     replicas: int = 3
     port: int = 8931
     ha: bool = False
-    variables: dict[str, str] = {}  # the shell's settings, so that a rollout from another shell keeps them
+    is_up: bool = False  # from `up` until `down`, even if its processes have died
+    revision: str = ""  # new with each change; empty for replicas that were started without one
+    variables: dict[str, str] = {}  # the settings that commands were given, which go before those of .env
+    env_file_settings: dict[str, str] | None = None  # as last read, to tell which lines were edited since
     environment: dict[str, str] = {}  # the replicas'
     code: str = ""  # the project's two fingerprints
     dependencies: str = ""
     compose_project: str = ""
 
     @classmethod
-    def load(cls, folder: Path) -> "Deployment | None":
-        file = folder / STATE / "stack.json"
+    def load(cls, folder: Path, name: str = STACK_FILE) -> "Deployment | None":
+        file = folder / STATE / name
         try:
             saved = cls.model_validate_json(file.read_bytes())
         except FileNotFoundError:
             return None
         except ValidationError:
-            raise SetupError(f"{file} is damaged. Delete it, then run `down`: the data is not in it.") from None
+            raise SetupError(
+                f"{file} is damaged. Delete it, then run `down`. The data is not in it, "
+                "but settings from the shell are, such as tokens: give them again."
+            ) from None
         if saved.folder != folder and (saved.folder / STATE).exists():
-            saved.compose_project = ""  # this is a copy, and that stack is the original's
+            saved.compose_project, saved.is_up = "", False  # this is a copy, and that stack is the original's
+        if saved.project.root.is_relative_to(saved.folder):
+            saved.project = Project(folder / saved.project.root.relative_to(saved.folder), saved.project.app)
         return saved.model_copy(update={"folder": folder})
 
-    def save(self) -> None:
-        write_private(self.state / "stack.json", self.model_dump_json(indent=2))
+    def save(self, name: str = STACK_FILE) -> None:
+        write_private(self.state / name, self.model_dump_json(indent=2))
 
     @property
     def state(self) -> Path:
         return state_folder(self.folder)
 
-    def refreshed(self, variables: Mapping[str, str], asked_profile: Profile | None) -> "Deployment":
-        """With the project's .env as it is now, under the shell's `variables`, under what `up` was told."""
-        values = {f"{PREFIX}WORKERS": str(DEFAULT_WORKERS)}
+    def read_env_files(self) -> dict[str, str]:
+        """The project's .env, and over it this folder's."""
+        values: dict[str, str] = {}
         for file in dict.fromkeys((self.project.root / ".env", self.folder / ".env")):
-            values |= _present(env_file.read(file))
-        values |= variables
-        name = f"{PREFIX}PROFILE"
-        values[name] = profile = asked_profile or Settings.read({name: values.get(name, "")}).profile
+            lines = env_file.read(file)
+            values |= {name: value for name, value in lines.items() if not name.upper().startswith(PREFIX)}
+            values |= settings_in(lines)
+        return values
+
+    def refreshed(self, variables: Mapping[str, str]) -> "Deployment":
+        """A new revision, with the project's files and .env as they are now, and `variables` over .env."""
+        in_files = self.read_env_files()
+        values = {f"{PREFIX}WORKERS": str(DEFAULT_WORKERS), **in_files, **variables}
+        profile = Settings.read({PROFILE: values.get(PROFILE, "")}).profile
+        values[PROFILE] = profile
         if profile == "sticky":
-            values[f"{PREFIX}WORKERS"] = "1"
+            values |= self.ONE_WORKER
         values.pop(f"{PREFIX}REPLICA", None)  # each has its own
         Settings.read(values)
-        prints = {"code": self.project.fingerprint(), "dependencies": self.project.dependency_fingerprint()}
         return self.model_copy(
-            update={"profile": profile, "variables": dict(variables), "environment": values, **prints}
+            update={
+                "is_up": True,
+                "revision": secrets.token_hex(6),
+                "profile": profile,
+                "variables": dict(variables),
+                "env_file_settings": settings_in(in_files),
+                "environment": values,
+                "code": self.project.fingerprint(),
+                "dependencies": self.project.dependency_fingerprint(),
+            }
         )
+
+    def with_settings_of(self, other: "Deployment | None") -> "Deployment":
+        """With no other deployment, it has no settings."""
+        names = ("variables", "env_file_settings", "environment")
+        return self.model_copy(update={name: getattr(other, name) if other else {} for name in names})
 
     @property
     def settings(self) -> Settings:
@@ -102,10 +138,6 @@ class Deployment(BaseModel):
         return {f"{PREFIX}PUBLIC_URL": self.url} | self.environment
 
 
-def shell_settings() -> dict[str, str]:
-    return _present({name: value for name, value in os.environ.items() if name.upper().startswith(PREFIX)})
-
-
 def without_settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
 
@@ -124,10 +156,3 @@ def write_private(file: Path, text: str) -> None:
     draft.touch(mode=0o600)
     draft.write_text(text)
     draft.replace(file)
-
-
-def _present(values: Mapping[str, str]) -> dict[str, str]:
-    """Settings get their proper case, and an empty one counts as unset."""
-    settings = {name.upper(): value for name, value in values.items() if name.upper().startswith(PREFIX) and value}
-    others = {name: value for name, value in values.items() if not name.upper().startswith(PREFIX)}
-    return others | settings

@@ -16,8 +16,10 @@ from . import compose_project
 from .deployment import Deployment, without_settings, write_private
 from .runtime import Process, Role, probe, run
 
-_PORTS: dict[Role, int] = {"replica": 8000, "redis": 6379, "sentinel": 26379}
+_PORTS: dict[Role, int] = {"replica": 8000, "trial": 8000, "redis": 6379, "sentinel": 26379}
 _FREEZING: dict[int, list[str]] = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}
+_ENGINE_SECONDS = 20  # a busy engine must not be taken for a missing one
+_TEST_NGINX = "sh /etc/mcp-replicas/start.sh write && nginx -t -e stderr -p /tmp/nginx/ -c nginx.conf"
 _KILL_WORKER = 'kill -9 $(grep -ls "^PPid:\\s*1$" /proc/[0-9]*/status | head -1 | cut -d/ -f3)'
 _GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'
 
@@ -25,8 +27,8 @@ _GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&
 def engine_answers() -> bool:
     return bool(
         shutil.which("docker")
-        and probe(["docker", "version", "--format", "{{.Server.Version}}"]).strip()
-        and probe(["docker", "compose", "version"])
+        and probe(["docker", "version", "--format", "{{.Server.Version}}"], _ENGINE_SECONDS).strip()
+        and probe(["docker", "compose", "version"], _ENGINE_SECONDS)
     )
 
 
@@ -37,13 +39,16 @@ class Docker:
         deployment.compose_project = deployment.compose_project or compose_project.choose_name(deployment.folder)
         self.project = deployment.compose_project
         self._image = f"{self.project}-{deployment.profile}"
+        # Compose runs the image that was built last. This tag keeps the one that belongs to the deployment.
+        self._tag = f"revision-{deployment.revision or 'none'}"
 
     def prepare(self) -> None:
         print("Building the image", file=sys.stderr)
-        probe(["docker", "tag", self._image, f"{self._image}:previous"])
+        self._tag_image_without_revision()
         compose_project.mark(self.project, self._deployment.folder)
         self._stage()
         self._compose("Could not build the image", "build", self._deployment.profile)
+        run(["docker", "tag", self._image, f"{self._image}:{self._tag}"], "Could not tag the image")
 
     def _stage(self) -> None:
         """The build context: the server's folder, with the library in it."""
@@ -59,12 +64,41 @@ class Docker:
         kit.vendor(context)
         (context / ".dockerignore").write_text(kit.ignore_rules(context))
 
-    def undo_prepare(self) -> None:
-        probe(["docker", "tag", f"{self._image}:previous", self._image])
+    def _tag_image_without_revision(self) -> None:
+        """The one that plain Compose built, which a new build would leave without a name."""
+        for container in compose_project.containers("project", self.project):
+            service = compose_project.label_of(container, "service")
+            if service in PROFILES and not compose_project.revision_of(container):
+                probe(["docker", "tag", container["Image"], f"{self.project}-{service}:revision-none"], _ENGINE_SECONDS)
+                return
+
+    def _select_image(self) -> None:
+        """Makes Compose run this deployment's image. If that was deleted, the latest is the best there is."""
+        if not self._deployment.revision:
+            self._tag_image_without_revision()
+        probe(["docker", "tag", f"{self._image}:{self._tag}", self._image], _ENGINE_SECONDS)
+
+    def discard_other_builds(self) -> None:
+        self._select_image()
+        filters = [f"--filter=reference={self.project}-{profile}:revision-*" for profile in PROFILES]
+        images = probe(["docker", "images", "--format={{.Repository}}:{{.Tag}}", *filters], _ENGINE_SECONDS).split()
+        others = {*images} - {f"{self._image}:{self._tag}"}
+        if others:
+            probe(["docker", "rmi", *others], _ENGINE_SECONDS)  # it keeps an image that a container uses
 
     def check_app(self, *options: str) -> None:
         app = self._deployment.project.app
         self._compose("The server cannot start", "run", "--rm", "--no-deps", self._deployment.profile, app, *options)
+
+    def check_nginx(self) -> None:
+        (self._state / "tls").mkdir(exist_ok=True)  # or Docker would, as root
+        command = ["--entrypoint=sh", f"nginx-{self._deployment.profile}", "-c", _TEST_NGINX]
+        self._compose("nginx cannot start", "run", "--rm", "--no-deps", *command)
+
+    def start_trial(self) -> None:
+        # What `run` starts does not get its service's name in DNS, so nginx does not find it.
+        options = ["--detach", "--no-deps", f"--label={compose_project.TRIAL_LABEL}=1"]
+        self._compose("Could not start a replica", "run", *options, self._deployment.profile)
 
     def start_redis(self, names: Sequence[str]) -> None:
         self._compose("Could not generate the secrets", "run", "--rm", "secrets")
@@ -73,6 +107,7 @@ class Docker:
 
     def add_replicas(self, count: int) -> None:
         profile = self._deployment.profile
+        self._select_image()
         total = count + sum(process.role == "replica" for process in self.processes())
         self._up("Could not start a replica", "--scale", f"{profile}={total}", profile)
 
@@ -96,6 +131,9 @@ class Docker:
         self._compose("Could not stop the stack", "--profile", "*", "down", *(["--volumes"] if wipe else []))
         if wipe:
             self.erase(["owner"])
+
+    def has_orphans(self) -> bool:
+        return False
 
     def processes(self) -> list[Process]:
         containers = compose_project.containers("project", self.project)
@@ -145,12 +183,15 @@ class Docker:
         role = "replica" if service in PROFILES else next((role for role in roles if service.startswith(role)), None)
         if role is None:
             return None
+        if compose_project.is_trial(container):
+            role = "trial"
         networks = container["NetworkSettings"]["Networks"]
-        ip = networks.get(f"{self.project}_{'front' if role == 'replica' else 'data'}", {}).get("IPAddress", "")
+        ip = networks.get(f"{self.project}_{'front' if service in PROFILES else 'data'}", {}).get("IPAddress", "")
         address = f"{ip}:{_PORTS[role]}" if role in _PORTS else f"{self._deployment.host}:{self._deployment.port}"
-        name = {"replica": container["Config"]["Hostname"], "nginx": "nginx"}.get(role, service)
+        name = {"replica": container["Config"]["Hostname"], "trial": "trial", "nginx": "nginx"}.get(role, service)
         has_crashed = container["RestartCount"] > 0 or state["Status"] in ("exited", "dead")
-        return Process(role, name, state["Pid"] or None, address, container["Id"], has_crashed)
+        revision = compose_project.revision_of(container)
+        return Process(role, name, state["Pid"] or None, address, container["Id"], has_crashed, revision=revision)
 
     def _up(self, failure: str, *arguments: str) -> None:
         self._compose(failure, "up", "--detach", "--no-deps", "--no-recreate", "--no-build", *arguments)
@@ -168,7 +209,7 @@ class Docker:
 
     def _env(self) -> dict[str, str]:
         deployment, env_file = self._deployment, self._state / "replica.env"
-        variables = deployment.replica_environment
+        variables = deployment.replica_environment | {compose_project.REVISION: deployment.revision}
         write_private(env_file, "".join(f"{name}={_quoted(value)}\n" for name, value in variables.items()))
         return without_settings() | {name: value for name, value in variables.items() if name.startswith(PREFIX)} | {
             "APP": deployment.project.app,

@@ -3,6 +3,7 @@
 import json
 import ssl
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -39,10 +40,22 @@ class Health:
                     raise self._failure(process, f"is not healthy after {patience} s ({obstacle})")
             time.sleep(0.05)
 
+    def has_auth(self) -> bool | None:
+        """Whether a caller without credentials is turned away, also by the server's own auth. None if none answers."""
+        # With no JSON in it, this request is refused one way or the other, and runs nothing.
+        try:
+            self._open(urllib.request.Request(self._deployment.url, b"", {"Host": "localhost"}))
+        except urllib.error.HTTPError as refusal:
+            with refusal:
+                return None if refusal.code >= 500 else refusal.code in (401, 403)
+        except OSError:
+            return None
+        return False
+
     def _obstacle(self, process: Process) -> str | None:
         if process.pid is None:
             return "not running"
-        if process.role == "replica":
+        if process.role in ("replica", "trial"):
             body = self._runtime.fetch(process, "/readyz")
             status = json.loads(body)["status"] if body else "no answer"
             return None if status == "ok" else str(status)
@@ -52,16 +65,23 @@ class Health:
         return None if answer == "PONG" else answer or "no answer"
 
     def _nginx_obstacle(self) -> str | None:
-        # It is our own nginx, and its certificate need not name this address.
-        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
-        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=unverified)
-        url = self._deployment.url.removesuffix("/mcp") + "/healthz"
         try:
-            urllib.request.build_opener(*handlers).open(url, timeout=PROBE_SECONDS).close()
+            self._open(urllib.request.Request(self._deployment.url.removesuffix("/mcp") + "/healthz"))
         except OSError as error:
             return str(error)
         return None
+
+    def _open(self, request: urllib.request.Request) -> None:
+        # It is our own nginx, and its certificate need not name this address.
+        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+        # Without a handler for redirects, the request goes nowhere else.
+        opener = urllib.request.OpenerDirector()
+        opener.add_handler(urllib.request.HTTPHandler())
+        opener.add_handler(urllib.request.HTTPSHandler(context=unverified))
+        opener.add_handler(urllib.request.HTTPErrorProcessor())
+        opener.add_handler(urllib.request.HTTPDefaultErrorHandler())
+        opener.open(request, timeout=PROBE_SECONDS).close()
 
     def _failure(self, process: Process, what: str) -> SetupError:
         lines = self._runtime.log_of(process).splitlines()
@@ -69,7 +89,8 @@ class Health:
         # A replica's first error is the cause, and those after it are gunicorn giving up.
         plain = [line.removeprefix("Error: ") for line in plain]
         shown = next(filter(None, map(_error_in, lines)), plain)[-15:]
-        return SetupError("\n".join([f"{process.name} {what}:", *shown]).removesuffix(":"))
+        name = "A trial replica" if process.role == "trial" else process.name
+        return SetupError("\n".join([f"{name} {what}:", *shown]).removesuffix(":"))
 
 
 def _error_in(line: str) -> list[str]:

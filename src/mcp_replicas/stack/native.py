@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from ..settings import PREFIX, bracketed
 from . import programs
 from .deployment import Deployment, without_settings, write_private
 from .ports import free_port
-from .runtime import PROBE_SECONDS, REDIS_NODES, SENTINELS, Process, Role, run
+from .runtime import PROBE_SECONDS, REDIS_NODES, SENTINELS, STOP_ORDER, Process, Role, run
 from .supervisor import Supervisor
 
 _LOCK = kit.SHIPPED / "services/requirements.lock"
@@ -38,6 +39,7 @@ class Native:
         self._data = state / "data"
         self._secrets = self._data / "secrets"
         self._redis_script = kit.locate(deployment.folder, "services/redis.sh")
+        self._nginx_script = kit.locate(deployment.folder, "nginx") / "start.sh"
         self._first_pids: dict[str, int] = {}
 
     def prepare(self) -> None:
@@ -65,12 +67,26 @@ class Native:
         (next(self._venv.glob("lib/*/site-packages")) / "mcp_replicas").symlink_to(kit.PACKAGE)
         (self._venv / "complete").touch()
 
-    def undo_prepare(self) -> None:
-        """Local replicas run the project's folder as it is."""
+    def discard_other_builds(self) -> None:
+        if not self.processes():  # after an upgrade of mcp-replicas, even this deployment's replicas use another
+            for venv in {*self._state.glob("venvs/*")} - {self._venv}:
+                shutil.rmtree(venv)
 
     def check_app(self, *options: str) -> None:
         env = without_settings() | self._replica_environment()
         run([*self._serve(), *options], "The server cannot start", env=env, cwd=self._deployment.project.root)
+
+    def check_nginx(self) -> None:
+        with tempfile.TemporaryDirectory(dir=self._state) as folder:
+            # A test opens the listening socket, so it gets one that nothing else uses.
+            own = {"RUN_DIR": folder, "LISTEN": f"127.0.0.1:{free_port()}", "UPSTREAM": self._address("trial")}
+            env = without_settings() | self._nginx_environment() | own
+            run(["sh", self._nginx_script, "write"], "Could not write nginx's config", env=env)
+            test = [str(programs.find("nginx")), "-t", "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf"]
+            run(test, "nginx cannot start")
+
+    def start_trial(self) -> None:
+        self._start_replica("trial")
 
     def start_redis(self, names: Sequence[str]) -> None:
         running = self._supervisor.programs()
@@ -85,21 +101,25 @@ class Native:
                 self._supervisor.start(name)
 
     def add_replicas(self, count: int) -> None:
-        deployment = self._deployment
         for _ in range(count):
             numbers = [int(process.name.rpartition("-")[2]) for process in self._of("replica")]
-            name = f"replica-{max(numbers, default=0) + 1}"
-            self._forget_ports([name, f"{name}-metrics"])
-            own = {f"{PREFIX}REPLICA": name, f"{PREFIX}METRICS_PORT": str(self._port(f"{name}-metrics"))}
-            command = [*self._serve(), "--port", str(self._port(name))]
-            self._supervisor.write(name, command, self._replica_environment() | own, deployment.project.root)
-            self._supervisor.start(name, deployment.stop_seconds)
+            self._start_replica(f"replica-{max(numbers, default=0) + 1}")
+
+    def _start_replica(self, name: str) -> None:
+        deployment = self._deployment
+        self._forget_ports([name, f"{name}-metrics"])
+        own = {f"{PREFIX}REPLICA": name, f"{PREFIX}METRICS_PORT": str(self._port(f"{name}-metrics"))}
+        command = [*self._serve(), "--port", str(self._port(name))]
+        self._supervisor.write(name, command, self._replica_environment() | own, deployment.project.root)
+        self._supervisor.start(name, deployment.stop_seconds, deployment.revision)
 
     def start_nginx(self) -> None:
         self._write_nginx()
         self._supervisor.start("nginx")
 
     def rebalance(self) -> None:
+        if not self._of("replica"):  # nginx takes no empty list
+            return
         for nginx in self._of("nginx"):
             run(["sh", self._write_nginx(), "write"], "Could not write nginx's config")
             if nginx.pid:
@@ -116,11 +136,12 @@ class Native:
             shutil.rmtree(self._data / name, ignore_errors=True)
 
     def down(self, *, wipe: bool) -> None:
-        self._supervisor.shut_down()
-        for venv in {*self._state.glob("venvs/*")} - {self._venv}:
-            shutil.rmtree(venv)
+        self._supervisor.shut_down(self._deployment.stop_seconds)
         if wipe:
             shutil.rmtree(self._data, ignore_errors=True)
+
+    def has_orphans(self) -> bool:
+        return self._supervisor.has_orphans()
 
     def processes(self) -> list[Process]:
         found = [self._describe(name, info) for name, info in self._supervisor.programs().items()]
@@ -159,10 +180,11 @@ class Native:
         """supervisord does."""
 
     def _describe(self, name: str, info: dict[str, Any]) -> Process:
-        role: Role = next(role for role in ("nginx", "replica", "redis", "sentinel") if name.startswith(role))
+        role = next(role for role in STOP_ORDER if name.startswith(role))
         address = f"{self._deployment.host}:{self._deployment.port}" if role == "nginx" else self._address(name)
         has_crashed = not info["pid"] or self._first_pids.setdefault(name, info["pid"]) != info["pid"]
-        return Process(role, name, info["pid"] or None, address, name, has_crashed)
+        is_stopping, revision = info["statename"] == "STOPPING", self._supervisor.revision_of(name)
+        return Process(role, name, info["pid"] or None, address, name, has_crashed, is_stopping, revision)
 
     def _of(self, role: Role) -> list[Process]:
         return [process for process in self.processes() if process.role == role]
@@ -194,8 +216,11 @@ class Native:
         }
 
     def _write_nginx(self) -> Path:
+        return self._supervisor.write("nginx", ["sh", self._nginx_script], self._nginx_environment(), self._state)
+
+    def _nginx_environment(self) -> dict[str, str]:
         deployment, bind = self._deployment, self._deployment.settings.bind
-        env = {
+        return {
             "NGINX_BINARY": str(programs.find("nginx")),
             "RUN_DIR": str(self._state / "nginx"),
             "TLS_DIR": str(self._state / "tls"),
@@ -204,9 +229,6 @@ class Native:
             "PROXY_SECRET_FILE": str(self._secrets / "proxy-secret"),
             "REPLICA_TIMEOUT": str(deployment.settings.replica_timeout),
         }
-        return self._supervisor.write(
-            "nginx", ["sh", kit.locate(deployment.folder, "nginx") / "start.sh"], env, self._state
-        )
 
     def _address(self, name: str) -> str:
         return f"127.0.0.1:{self._port(name)}"

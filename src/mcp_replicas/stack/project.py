@@ -46,8 +46,9 @@ class Project:
             yield from (path for name in sorted(names) if (path := Path(folder, name)).is_file())
 
     def fingerprint(self) -> str:
-        """Changes when any file does."""
-        return hashlib.sha256(repr([(file, file.stat().st_mtime_ns) for file in self.files()]).encode()).hexdigest()
+        """Changes when any file does, except .env, whose values are compared instead."""
+        times = [(file, file.stat().st_mtime_ns) for file in self.files() if file != self.root / ".env"]
+        return hashlib.sha256(repr(times).encode()).hexdigest()
 
     def dependency_fingerprint(self) -> str:
         """Empty if there are none. Covers the files that a requirements.txt usually includes."""

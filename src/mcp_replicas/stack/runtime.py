@@ -8,7 +8,9 @@ from typing import Literal, Protocol
 
 from ..errors import SetupError
 
-Role = Literal["nginx", "replica", "redis", "sentinel"]
+# A trial is a replica that nginx does not know, by which `up` finds out whether a change can start.
+Role = Literal["nginx", "replica", "trial", "redis", "sentinel"]
+STOP_ORDER: tuple[Role, ...] = ("trial", "replica", "nginx", "sentinel", "redis")
 
 REDIS_NODES = ("redis", "redis-2", "redis-3")
 SENTINELS = ("sentinel-1", "sentinel-2", "sentinel-3")
@@ -23,17 +25,24 @@ class Process:
     address: str
     handle: str  # the runtime's own name for it
     has_crashed: bool = False
+    is_stopping: bool = False
+    revision: str = ""  # of the deployment that a replica was started for
 
 
 class Runtime(Protocol):
     def prepare(self) -> None:
         """Builds the image, or installs the programs and the server's dependencies."""
 
-    def undo_prepare(self) -> None:
-        """After a failed rollout, makes later replicas like those still running, where the runtime can."""
+    def discard_other_builds(self) -> None:
+        """Deletes what was prepared for other deployments, as far as no replica needs it."""
 
     def check_app(self, *options: str) -> None:
         """Runs `serve` with options that only check, without touching what runs."""
+
+    def check_nginx(self) -> None:
+        """Has nginx test its config, without touching what runs."""
+
+    def start_trial(self) -> None: ...
 
     def start_redis(self, names: Sequence[str]) -> None:
         """Those of `REDIS_NODES` and `SENTINELS` that are not running. Generates the secrets first."""
@@ -52,6 +61,9 @@ class Runtime(Protocol):
         """The data of these Redis nodes and Sentinels."""
 
     def down(self, *, wipe: bool) -> None: ...
+
+    def has_orphans(self) -> bool:
+        """Whether processes run that `processes` cannot list, since their supervisor is gone. `down` stops them."""
 
     def processes(self) -> list[Process]:
         """Oldest first."""
@@ -76,20 +88,26 @@ class Runtime(Protocol):
 
 
 def run(
-    command: Sequence[str | Path], failure: str, *, env: Mapping[str, str] | None = None, cwd: Path | None = None
+    command: Sequence[str | Path],
+    failure: str,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    is_daemon: bool = False,
 ) -> str:
-    done = subprocess.run(command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    """Unless it is a daemon, the program inherits the folder's lock."""
+    done = subprocess.run(
+        command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, close_fds=is_daemon
+    )
     if done.returncode:
         lines = [line.removeprefix("Error: ") for line in (done.stdout + done.stderr).strip().splitlines()]
         raise SetupError("\n".join([f"{failure}:", *lines[-25:]]))
     return done.stdout
 
 
-def probe(command: Sequence[str]) -> str:
+def probe(command: Sequence[str], seconds: float = PROBE_SECONDS) -> str:
     """Its output, or "" if it hangs."""
     try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PROBE_SECONDS
-        ).stdout
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=seconds).stdout
     except subprocess.TimeoutExpired:
         return ""

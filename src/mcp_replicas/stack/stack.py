@@ -1,33 +1,38 @@
 """What the commands do to a stack, the same on either runtime."""
 
 import contextlib
-import fcntl
+import functools
 import shutil
-import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from .. import kit
 from ..errors import SetupError
 from ..settings import PREFIX
-from . import certificate, compose_project, docker, high_availability
-from .deployment import Deployment, RuntimeName, shell_settings, state_folder
+from . import certificate, changes, docker, high_availability, planning
+from .deployment import TRIAL_FILE, Deployment
 from .health import Health
+from .interruption import exclusively, run_to_the_end
 from .native import Native
 from .ports import require_free
-from .project import Project
-from .runtime import REDIS_NODES, SENTINELS, Process, Role, Runtime
+from .runtime import REDIS_NODES, SENTINELS, STOP_ORDER, Process, Role, Runtime
+
+__all__ = ["Stack", "exclusively"]
 
 # For nginx to learn of a new replica: Docker's DNS is asked each second, and a reloaded nginx's old
 # workers serve for keepalive_min_timeout.
 SETTLE_SECONDS = 2.2
 
-_STOP_ORDER: tuple[Role, ...] = ("replica", "nginx", "sentinel", "redis")
-
 
 class Stack:
+    """A deployment and the processes that run it.
+
+    The saved deployment says what should run, and each replica carries the revision that it was started with.
+    A new deployment is saved only once one of its replicas has been healthy. So wherever a command is cut short,
+    the next one knows what to do: it replaces or removes the replicas of any other revision.
+    """
+
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
         self.runtime: Runtime = docker.Docker(deployment) if deployment.runtime == "docker" else Native(deployment)
@@ -35,42 +40,154 @@ class Stack:
 
     @classmethod
     def running(cls, folder: Path) -> "Stack":
-        deployment = last_deployment(folder)
-        if deployment is None or not (stack := cls(deployment)).runtime.processes():
-            raise SetupError("No stack is up in this folder. Start one with `make up` or `mcp-replicas up`.")
-        return stack
+        deployment = planning.last_deployment(folder)
+        if deployment and (stack := cls(deployment)).runtime.processes():
+            return stack
+        if deployment and stack.runtime.has_orphans():
+            raise SetupError("This stack's processes have lost their supervisor. Run `up` or `down`.")
+        raise SetupError("No stack is up in this folder. Start one with `make up` or `mcp-replicas up`.")
 
     def of(self, role: Role) -> list[Process]:
         return [process for process in self.runtime.processes() if process.role == role]
 
+    def is_outdated(self, process: Process) -> bool:
+        return process.role == "replica" and process.revision != self.deployment.revision
+
     def up(self, before: "Stack | None") -> None:
         """Replaces what `before` runs. Whatever can be refused is refused before that is touched."""
         deployment = self.deployment
-        was_up = bool(before and before.runtime.processes())
-        if before and was_up and self._is_same_as(before) and not any(self.health.obstacles(self.runtime.processes())):
-            self.scale(deployment.replicas)
-            return
         if deployment.ha and not deployment.has_own_redis:
-            raise SetupError(f"HA=1 runs the bundled Redis: unset it or {PREFIX}REDIS_URL")
-        if not (before and before.of("nginx") and before.deployment.port == deployment.port):
-            require_free(deployment.settings.bind, deployment.port)
+            raise SetupError(f"HA=1 runs the bundled Redis: give HA=0 (--no-ha), or unset {PREFIX}REDIS_URL")
         certificate.check(deployment)
-        self.runtime.prepare()
-        if before and was_up and before.deployment.runtime == deployment.runtime:
-            with self._undoing_prepare():
-                self.runtime.check_app("--check", *([] if deployment.has_own_redis else ["--ping-redis"]))
+        if before:
+            before._end_trial()
+        if before is None or not before.of("replica"):
+            self._start_afresh(before)
+        elif changes.needs_restart(before.deployment, deployment) or not before._is_healthy():
+            self._switch_from(before)
+        else:
+            deployment.revision = before.deployment.revision
+            self.scale(deployment.replicas)
+
+    def down(self, *, wipe: bool = False) -> None:
+        self._end_trial()
+        self._stop(wipe=wipe)
+        self.runtime.discard_other_builds()
+        self.deployment.is_up = False
+        if wipe:
+            self.deployment = self.deployment.with_settings_of(None).model_copy(update={"ha": False})
+            (self.deployment.state / "replica.env").unlink(missing_ok=True)
+            shutil.rmtree(self.deployment.state / "tls", ignore_errors=True)
+        self.deployment.save()
+
+    def scale(self, count: int) -> None:
+        self._end_trial()
+        self._converge(count)
+        self.deployment.replicas = count
+        self.deployment.save()
+
+    def rollout(self, unset: Collection[str] = ()) -> None:
+        """Starts each new replica before an old one leaves, so capacity never drops."""
+        new = Stack(planning.for_rollout(self.deployment, unset))
+        changes.refuse_unsafe_mix(self.deployment, new.deployment)
+        self._end_trial()
+        self._restore_redis()
+        self._remove_surplus(self.deployment.replicas)
+        with self._undoing_build_of(new):
+            new.runtime.prepare()
+            new._add_replicas(1)
+        new.deployment.save()
+        self.deployment, self.runtime, self.health = new.deployment, new.runtime, new.health
         try:
-            if before:
-                before._make_way_for(deployment)
-            self.deployment.save()
-            self._start()
+            self._converge(self.deployment.replicas)
         except BaseException:
-            self.down()
+            print("The rollout is half done. The next `up`, `rollout` or `scale` finishes it.", file=sys.stderr)
             raise
 
-    def _is_same_as(self, other: "Stack") -> bool:
-        mine, theirs = (stack.deployment.model_dump(exclude={"replicas"}) for stack in (self, other))
-        return mine == theirs and certificate.is_installed(self.deployment) and bool(self.of("nginx"))
+    def _start_afresh(self, before: "Stack | None") -> None:
+        """No supervised replica runs, so there is no service to protect. A failure leaves the stack down."""
+        self.runtime.prepare()
+        if before and before.runtime.has_orphans():
+            self.runtime.check_app("--check")  # they may still be serving
+            print("Stopping the processes that lost their supervisor", file=sys.stderr)
+            before._stop()
+        self._require_free_port(before)
+        if before:
+            before._make_way_for(self.deployment)
+        new = self.deployment
+        last = before.deployment if before else Deployment.load(new.folder)
+        try:
+            self._start(certificate.read(new))
+        except BaseException:
+            self.down()
+            # What was asked for may be the cause, so it is forgotten, except for where the data is by now.
+            if last and (last.runtime, last.ha) == (new.runtime, new.ha):
+                last.save()
+            else:
+                new.with_settings_of(last).save()
+            raise
+
+    def _switch_from(self, before: "Stack") -> None:
+        self._require_free_port(before)
+        with before._undoing_build_of(self):
+            self.runtime.prepare()
+            self._try_beside(before)
+            run_to_the_end(functools.partial(self._take_over_from, before))
+
+    def _try_beside(self, before: "Stack") -> None:
+        """Runs one replica, which nginx sends no call, until it is healthy."""
+        old, new = before.deployment, self.deployment
+        shares_redis = old.runtime == new.runtime and old.has_own_redis and new.has_own_redis
+        trial = Stack(new.model_copy(update={"ha": old.ha and shares_redis}))
+        trial.deployment.save(TRIAL_FILE)
+        try:
+            if not (shares_redis and before._has_all_of_redis()):
+                trial._start_redis()
+            if not new.has_own_redis:  # this names a wrong URL at once, where a replica would keep trying
+                trial.runtime.check_app("--check", "--ping-redis")
+            trial.runtime.start_trial()
+            trial.runtime.check_nginx()
+            trial.health.wait(lambda process: process.role == "trial")
+        finally:
+            before._end_trial()
+
+    def _end_trial(self) -> None:
+        """Stops what was started for a trial beside this stack, by this command or by one that was killed."""
+        tried = Deployment.load(self.deployment.folder, TRIAL_FILE)
+        if tried is None:
+            return
+        if tried.runtime == self.deployment.runtime:
+            self._remove("trial")
+            if not self.deployment.has_own_redis:
+                self._remove("redis")
+        elif tried.runtime == "native" or docker.engine_answers():
+            Stack(tried)._stop()
+        (tried.state / TRIAL_FILE).unlink()
+
+    def _take_over_from(self, before: "Stack") -> None:
+        """The only time in which nothing serves. If the new stack fails in spite of its trial, the old one returns."""
+        old_certificate, new_certificate = certificate.installed(before.deployment), certificate.read(self.deployment)
+        current = before
+        try:
+            before._make_way_for(self.deployment)
+            current = self
+            self._start(new_certificate)
+        except (SetupError, OSError) as failure:
+            try:
+                current._make_way_for(before.deployment)
+                before._start(old_certificate)
+            except (SetupError, OSError) as second:
+                raise SetupError(f"{failure}\nThe old stack could not be started again either: {second}") from None
+            raise SetupError(f"{failure}\nThe old stack was started again.") from None
+
+    def _require_free_port(self, before: "Stack | None") -> None:
+        if not (before and before.of("nginx") and before.deployment.port == self.deployment.port):
+            require_free(self.deployment.settings.bind, self.deployment.port)
+
+    def _is_healthy(self) -> bool:
+        """Leaves out the replicas that are to go anyway."""
+        staying = [process for process in self.runtime.processes() if not self.is_outdated(process)]
+        return bool(self.of("nginx")) and not any(self.health.obstacles(staying))
 
     def _make_way_for(self, new: Deployment) -> None:
         old = self.deployment
@@ -79,62 +196,80 @@ class Stack:
             self._start_redis()
             high_availability.leave(self.runtime)
         if (old.runtime, old.ha, old.has_own_redis) != (new.runtime, new.ha, new.has_own_redis):
-            self.down()
+            self._stop()
 
-    def _start(self) -> None:
-        certificate.install(self.deployment)
+    def _start(self, certificate_files: Mapping[str, bytes]) -> None:
+        self.deployment.is_up = True
+        self.deployment.save()
         self._start_redis()
         self._add_replicas(self.deployment.replicas)
+        self._start_nginx(certificate_files)
+        self.runtime.discard_other_builds()
+
+    def _start_nginx(self, certificate_files: Mapping[str, bytes]) -> None:
+        certificate.install(self.deployment, certificate_files)
         self.runtime.start_nginx()
         self.health.wait(lambda process: process.role == "nginx")
 
     def _start_redis(self) -> None:
         deployment = self.deployment
         running = {process.handle for process in self.runtime.processes()}
-        self.runtime.start_redis(REDIS_NODES[: 3 if deployment.ha else int(deployment.has_own_redis)])
+        self.runtime.start_redis(REDIS_NODES[: self._redis_nodes])
         self.health.wait(lambda process: process.role == "redis" and process.handle not in running)
         if deployment.ha:
             self.runtime.start_redis(SENTINELS)
             high_availability.wait_until_protected(self.runtime)
 
-    def down(self, *, wipe: bool = False) -> None:
-        self._remove(*_STOP_ORDER)
+    @property
+    def _redis_nodes(self) -> int:
+        return len(REDIS_NODES) if self.deployment.ha else int(self.deployment.has_own_redis)
+
+    def _has_all_of_redis(self) -> bool:
+        wanted = {*REDIS_NODES[: self._redis_nodes], *(SENTINELS if self.deployment.ha else ())}
+        return wanted <= {process.name for process in self.runtime.processes() if process.pid}
+
+    def _restore_redis(self) -> None:
+        if not self._has_all_of_redis():
+            self._start_redis()
+
+    def _stop(self, *, wipe: bool = False) -> None:
+        self._remove(*STOP_ORDER)
         self.runtime.down(wipe=wipe)
-        if wipe:
-            update = {"ha": False, "variables": {}, "environment": {}}
-            self.deployment.model_copy(update=update).save()
-            (self.deployment.state / "replica.env").unlink(missing_ok=True)
-            shutil.rmtree(self.deployment.state / "tls", ignore_errors=True)
 
-    def scale(self, count: int) -> None:
-        replicas = self.of("replica")
-        if count > len(replicas):
-            self._add_replicas(count - len(replicas))
+    def _converge(self, count: int) -> None:
+        """Ends with nginx in front of `count` replicas of this revision, whatever an earlier command left."""
+        self._restore_redis()
+        self._remove_surplus(count)
+        for replica in filter(self.is_outdated, self.of("replica")):
+            self._add_replicas(1)
             self._let_nginx_learn()
-        elif count < len(replicas):
-            self.runtime.remove(replicas[count:])
-            self.runtime.rebalance()
-        self.deployment.replicas = count
-        self.deployment.save()
+            self._retire([replica])
+        missing = count - len(self.of("replica"))
+        if missing:
+            self._add_replicas(missing)
+            self._let_nginx_learn()
+        if not self.of("nginx"):
+            self._start_nginx(certificate.read(self.deployment))
+        self.runtime.discard_other_builds()
 
-    def rollout(self) -> None:
-        """Starts each new replica before an old one leaves, so capacity never drops."""
-        old = self.deployment
-        new = Stack(old.refreshed(old.variables | shell_settings(), old.profile))
-        if old.settings.has_auth and not new.deployment.settings.has_auth:
-            raise SetupError("This rollout would turn auth off. If you mean that, use `up`.")
-        for name in ("bind", "tls_cert", "tls_key", "replica_timeout", "redis_url"):
-            if getattr(old.settings, name) != getattr(new.deployment.settings, name):
-                raise SetupError(f"{PREFIX}{name.upper()} has changed, which needs `up`, not a rollout")
-        new.runtime.prepare()
-        with new._undoing_prepare():
-            for number, replica in enumerate(replicas := self.of("replica"), 1):
-                new._add_replicas(1)
-                new._let_nginx_learn()
-                new.runtime.remove([replica])
-                new.runtime.rebalance()
-                print(f"Replaced {replica.name} ({number} of {len(replicas)})", file=sys.stderr)
-        new.deployment.save()
+    def _remove_surplus(self, count: int) -> None:
+        """Those that have stopped go. Of the rest, the unhealthy go first, then the outdated, then the newest."""
+        self.runtime.remove([replica for replica in self.of("replica") if replica.is_stopping or not replica.pid])
+        self.runtime.rebalance()
+        replicas = self.of("replica")
+        if len(replicas) <= count:
+            return
+        obstacles = dict(zip(replicas, self.health.obstacles(replicas), strict=True))
+        replicas.sort(key=lambda replica: (bool(obstacles[replica]), self.is_outdated(replica)))
+        if any(map(self.is_outdated, replicas)):
+            time.sleep(SETTLE_SECONDS)  # their successor may have just started
+        self._retire(replicas[count:])
+
+    def _retire(self, replicas: list[Process]) -> None:
+        self.runtime.remove(replicas)
+        self.runtime.rebalance()
+        for replica in filter(self.is_outdated, replicas):
+            print(f"Stopped {replica.name}, which had other code or settings", file=sys.stderr)
 
     def _add_replicas(self, count: int) -> None:
         """All of them, healthy, or none."""
@@ -159,46 +294,12 @@ class Stack:
             self.runtime.remove(self.of(role))
 
     @contextlib.contextmanager
-    def _undoing_prepare(self) -> Iterator[None]:
+    def _undoing_build_of(self, new: "Stack") -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self.runtime.undo_prepare()
+            saved = Deployment.load(self.deployment.folder)
+            if saved is None or saved.revision != new.deployment.revision:
+                self.runtime.discard_other_builds()
+                print("The change was not made.", file=sys.stderr)
             raise
-
-
-def last_deployment(folder: Path) -> Deployment | None:
-    """What `up` was last told here, corrected by what plain `docker compose` has started since."""
-    saved = Deployment.load(folder)
-    if not kit.is_in(folder) or (saved and saved.runtime == "native") or not docker.engine_answers():
-        return saved
-    if not (running := compose_project.as_running(folder)):
-        return saved
-    if saved is None:
-        project = Project.of(kit.default_app(folder), folder)
-        saved = Deployment(folder=folder, runtime="docker", project=project).refreshed({}, running.get("profile"))
-    return saved.model_copy(update=running)
-
-
-def choose_runtime(asked: RuntimeName | None, before: Deployment | None) -> RuntimeName:
-    """Each runtime has its own data, so it changes only when asked."""
-    runtime = asked or (before.runtime if before else None)
-    if runtime == "native" or docker.engine_answers():
-        return runtime or "docker"
-    if runtime == "docker":
-        raise SetupError(
-            "No Docker engine with Compose answers. Start it, or use RUNTIME=native (--runtime native), "
-            "which has data of its own."
-        )
-    print("No Docker engine answers, so the stack runs as local processes.", file=sys.stderr)
-    return "native"
-
-
-@contextlib.contextmanager
-def exclusively(folder: Path) -> Iterator[None]:
-    """One command at a time changes a folder's stack, and cleans up on SIGTERM as on Ctrl-C."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-    with (state_folder(folder) / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

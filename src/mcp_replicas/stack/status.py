@@ -1,11 +1,12 @@
 """Each process's health, and each replica's load."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, get_args
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from .runtime import Process
+from .runtime import Process, Role
 from .stack import Stack
 
 _LOAD = {
@@ -30,6 +31,8 @@ def describe(stack: Stack) -> dict[str, Any]:
     for process, obstacle in zip(processes, stack.health.obstacles(processes), strict=True):
         row: dict[str, Any] = {name: getattr(process, name) for name in ("role", "name", "pid", "address")}
         row["healthy"] = obstacle is None
+        if stack.is_outdated(process):
+            row["outdated"] = True
         if obstacle:
             row["problem"] = obstacle
         elif process.role == "replica":
@@ -37,8 +40,30 @@ def describe(stack: Stack) -> dict[str, Any]:
             row["load"] = {name: sums[metric] for metric, name in _LOAD.items()}
         rows.append(row)
     deployment = stack.deployment
-    rows.sort(key=lambda row: ("nginx", "replica", "redis", "sentinel").index(row["role"]))
-    return {"url": deployment.url, "profile": deployment.profile, "runtime": deployment.runtime, "processes": rows}
+    rows.sort(key=lambda row: get_args(Role).index(row["role"]))
+    return {
+        "url": deployment.url,
+        "profile": deployment.profile,
+        "runtime": deployment.runtime,
+        "unfinished": _unfinished(stack, processes),
+        "processes": rows,
+    }
+
+
+def _unfinished(stack: Stack, processes: Sequence[Process]) -> list[str]:
+    """How the processes differ from the saved deployment."""
+    roles, wanted = Counter(process.role for process in processes), stack.deployment.replicas
+    outdated = sum(map(stack.is_outdated, processes))
+    found = []
+    if outdated:
+        found.append(f"other code or settings in {outdated} of {roles['replica']} replicas")
+    if roles["replica"] != wanted:
+        found.append(f"{roles['replica']} replicas instead of {wanted}")
+    if roles["trial"]:
+        found.append("a trial replica")
+    if not roles["nginx"]:
+        found.append("no nginx")
+    return found
 
 
 def as_text(status: dict[str, Any]) -> str:
@@ -46,7 +71,11 @@ def as_text(status: dict[str, Any]) -> str:
     for row in status["processes"]:
         load = ", ".join(f"{count:,} {name}" for name, count in row.get("load", {}).items())
         health = "healthy" if row["healthy"] else f"UNHEALTHY: {row['problem']}"
+        if row.get("outdated"):
+            health += ", OUTDATED"
         lines.append(
             f"  {row['role']:<9}{row['name']:<14}pid {row['pid'] or '-':<8}{row['address']:<22}{health}  {load}"
         )
+    if status["unfinished"]:
+        lines.append(f"UNFINISHED: {'; '.join(status['unfinished'])}. Unless a command is still at work, run `up`.")
     return "\n".join(line.rstrip() for line in lines)

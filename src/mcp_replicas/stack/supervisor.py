@@ -13,11 +13,13 @@ from typing import Any
 import psutil
 from supervisor.xmlrpc import SupervisorTransport
 
+from . import orphans
 from .deployment import without_settings, write_private
 from .ports import private_folder
 from .runtime import run
 
 _POLL = 0.02
+_ORPHAN_SECONDS = 40  # a replica's, with the default grace
 
 # Users' text goes into the shell scripts, quoted, and never into these files.
 _CONFIG = """\
@@ -66,19 +68,27 @@ class Supervisor:
     def write(self, name: str, command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> Path:
         """Secrets stay in this private script, out of the process list."""
         exports = [f"export {key}={shlex.quote(value)}" for key, value in env.items() if key.isidentifier()]
-        lines = ["set -e", *exports, f"cd {shlex.quote(str(cwd))}", f'exec {shlex.join(map(str, command))} "$@"\n']
+        lines = ["set -e", orphans.marking_line(self._state, name), *exports, f"cd {shlex.quote(str(cwd))}"]
+        lines.append(f'exec {shlex.join(map(str, command))} "$@"\n')
         write_private(script := self._state / "programs" / f"{name}.sh", "\n".join(lines))
         return script
 
-    def start(self, name: str, stop_seconds: int = 10) -> None:
+    def start(self, name: str, stop_seconds: int = 10, revision: str = "") -> None:
         """Runs what `write` wrote, and restarts it whenever it dies."""
         self._ensure_daemon()
         self.log(name).write_text("")
+        write_private(self._state / "programs" / f"{name}.revision", revision)
         write_private(self._state / "programs" / f"{name}.conf", _PROGRAM.format(name=name, stop_seconds=stop_seconds))
         self._rpc.reloadConfig()
         self._rpc.addProcessGroup(name)
         while not self.programs()[name]["start"]:
             time.sleep(_POLL)
+
+    def revision_of(self, name: str) -> str:
+        try:
+            return (self._state / "programs" / f"{name}.revision").read_text()
+        except FileNotFoundError:
+            return ""
 
     def remove(self, names: Sequence[str]) -> None:
         while running := [info for name, info in self.programs().items() if name in names]:
@@ -92,14 +102,19 @@ class Supervisor:
                     continue
             time.sleep(_POLL)
         for name in names:
-            (self._state / "programs" / f"{name}.conf").unlink(missing_ok=True)
-            (self._state / "programs" / f"{name}.sh").unlink(missing_ok=True)
+            for suffix in ("conf", "sh", "revision"):
+                (self._state / "programs" / f"{name}.{suffix}").unlink(missing_ok=True)
 
-    def shut_down(self) -> None:
+    def shut_down(self, stop_seconds: int = _ORPHAN_SECONDS) -> None:
+        """Stops supervisord with its programs, and those that outlived an earlier one."""
         if daemon := self._daemon():
             daemon.terminate()
             while self._daemon():
                 time.sleep(_POLL)
+        orphans.stop(self._state, stop_seconds)
+
+    def has_orphans(self) -> bool:
+        return not self.programs() and orphans.exist(self._state)
 
     def _daemon(self) -> psutil.Process | None:
         """By its pid file, which still holds when the folder was renamed or the socket is gone."""
@@ -126,4 +141,4 @@ class Supervisor:
         self._socket.unlink(missing_ok=True)
         write_private(self._state / "supervisord.conf", _CONFIG.format(socket=self._socket))
         command = [sys.executable, "-m", "supervisor.supervisord", "--configuration", "supervisord.conf"]
-        run(command, "supervisord did not start", env=without_settings(), cwd=self._state)
+        run(command, "supervisord did not start", env=without_settings(), cwd=self._state, is_daemon=True)

@@ -1,0 +1,72 @@
+"""Keeps a command that is interrupted, or a second command, from leaving a stack half changed."""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..errors import SetupError
+from .deployment import state_folder
+
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """One command at a time changes a folder's stack, and cleans up on SIGTERM as on Ctrl-C."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with (state_folder(folder) / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("Waiting for another command in this folder to finish", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        # If this command is killed, the next one must wait for a `docker` that it left running.
+        os.set_inheritable(lock.fileno(), True)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def run_to_the_end(work: Callable[[], None]) -> None:
+    """Does `work` in a process that finishes it even if this command is interrupted or killed.
+
+    That process shares the folder's lock, so the next command waits for it. Its failure is raised here.
+    """
+    context = multiprocessing.get_context("fork")
+    outcome = context.SimpleQueue()
+
+    def detached() -> None:
+        os.setsid()  # out of reach of the terminal's Ctrl-C
+        for number in _INTERRUPTS:
+            signal.signal(number, lambda *_: None)  # SIG_IGN would pass to the programs that it starts
+        try:
+            work()
+        except SetupError as error:
+            outcome.put(str(error))
+        else:
+            outcome.put("")
+
+    def decline(*_: object) -> None:
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            print("The old replicas are already stopping, so the switch will be finished.", file=sys.stderr)
+
+    handlers = {number: signal.signal(number, decline) for number in _INTERRUPTS}
+    try:
+        process = context.Process(target=detached)
+        process.start()
+        while process.is_alive() and outcome.empty():
+            process.join(0.05)
+        failure = "The switch was cut short. Run `up` again." if outcome.empty() else outcome.get()
+        process.join()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if failure:
+        raise SetupError(failure)
