@@ -112,6 +112,9 @@ class App:
             await wire.respond(send, 404)
         elif self._is_metrics_port(scope):
             await wire.respond(send, 200, metrics.exposition(), media_type=CONTENT_TYPE_LATEST.encode())
+        elif call.may_be_handed_back and self._endpoint.worker and self._endpoint.worker.traffic.is_draining:
+            # What is left of the grace may be too short. A 503 would not do, since a route may answer that itself.
+            await wire.respond(send, 503, headers=[(b"x-accel-redirect", b"@route")])
         else:
             self._refuse_if_exposed(scope, call)
             call.may_outlive_record = True

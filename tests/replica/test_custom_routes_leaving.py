@@ -9,6 +9,7 @@ import httpx2
 import pytest
 
 from tests.replica.rig import SERVERS
+from tests.support.caller import Caller
 from tests.support.processes import Replica
 from tests.support.stack import running_stack
 
@@ -29,7 +30,7 @@ def keep_asking(base, method, path, seconds, stop):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("runtime", ["native"])
+@pytest.mark.parametrize("runtime", ["native", "docker"])
 def test_no_request_fails_during_a_rollout(tmp_path, runtime):
     (tmp_path / "server.py").write_text(APP.read_text())
     slow = [
@@ -58,3 +59,23 @@ def test_a_route_that_never_ends_is_cut_in_time_for_a_clean_exit(tmp_path):
             response.read()
         assert replica.popen.wait(30) == 0
     assert "SIGKILL" not in replica.log.read_text()
+
+
+def test_a_route_is_not_started_where_a_long_call_has_used_up_the_grace(tmp_path, trail):
+    (tmp_path / "server.py").write_text(APP.read_text())
+    stop = threading.Event()
+    with (
+        running_stack(tmp_path, "server.py", replicas=1, grace=6) as stack,
+        Caller(stack.url) as caller,
+        ThreadPoolExecutor(10) as pool,
+    ):
+        pool.submit(caller.call, "hold", {"marks": trail.path, "seconds": 100})
+        trail.until_marked()
+        base = stack.url.removesuffix("/mcp")
+        callers = [pool.submit(keep_asking, base, "POST", "/slow", 4 + number / 8, stop) for number in range(8)]
+        try:
+            stack.cli("rollout")
+        finally:
+            stop.set()
+        outcomes = sum((caller.result() for caller in callers), collections.Counter())
+    assert list(outcomes) == ["done body"], outcomes
