@@ -1,11 +1,14 @@
 """An error of ours that a handler does not catch reaches the caller as a JSON-RPC error, judged for the whole call."""
 
+import hashlib
+import json
 import sys
 
 import anyio
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
+from mcp_replicas.calls.idempotency import identify
 from tests.replica.rig import NOT_APPLIED, SERVERS, UNKNOWN, bearer, failure, idempotency_key, together, unique
 from tests.support.caller import Caller, answer
 from tests.support.processes import Redis, Replica, eventually
@@ -115,6 +118,21 @@ def test_on_fastmcp_a_key_outlasts_the_refresh_of_a_token_without_a_subject(call
         order(callers, token, name, key)["result"]["structuredContent"] for token in ("ann", "ann-refreshed", "eve")
     ]
     assert counts == [{"result": 1}, {"result": 1}, {"result": 2}]
+
+
+@pytest.mark.parametrize("old_key", [unique(), "order 1"], ids=["a UUID", "any text"])
+def test_on_fastmcp_a_key_that_was_stored_under_the_token_is_still_found(callers, redis, name, old_key):
+    def record(scope, key):
+        return identify(key, scope, "tools/call", {}, modern=True)[0]
+
+    key = unique()
+    first = order(callers, "ann", name, key)["result"]
+    principal = json.dumps(["app", None, None, hashlib.sha256(b"ann").hexdigest()], separators=(",", ":"))
+    now = record(repr(("app", None, None)), key)
+    before = record(hashlib.sha256(principal.encode()).hexdigest()[:32], old_key)
+    [stored] = redis.client.keys(f"*{now}")
+    redis.client.rename(stored, stored.decode().replace(now, before))
+    assert order(callers, "ann", name, old_key)["result"] == first
 
 
 def test_on_fastmcp_users_without_a_subject_share_no_guessable_key_and_no_state(callers, name):

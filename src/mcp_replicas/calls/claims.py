@@ -37,6 +37,7 @@ return now + RECORD_MS
 
 class Claims:
     def __init__(self, link: Link, settings: Settings) -> None:
+        self._link = link
         self._records = link.records
         self._claim = link.script(Path(__file__).with_name("claim.lua").read_text(), keys=1)
         # Outlasts any outage: an ending that never arrived would leave the call unknown for as long as its key lives.
@@ -65,6 +66,12 @@ class Claims:
                 raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
             raise
         return None if reply == 1 else _result_of(reply)
+
+    async def has_record(self, record: str) -> bool:
+        try:
+            return bool(await self._link.call("EXISTS", self._records + record))
+        except Unavailable as error:
+            raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
 
     async def result_of_successor(self, call: Call, fingerprint: str) -> bytes:
         """For an attempt that was taken for dead. Its own answer may not account for what its successor did."""

@@ -8,6 +8,7 @@ from mcp_types import INVALID_REQUEST, JSONRPCRequest
 
 from .. import metrics
 from ..calls import idempotency
+from ..calls.claims import Claims
 from .answer import Answer
 from .inbound import Inbound
 
@@ -18,10 +19,7 @@ async def run_once(inbound: Inbound, request: JSONRPCRequest, run: Callable[[], 
         raise MCPError(INVALID_REQUEST, "Idempotency-Key needs Redis (MCP_REPLICAS_REDIS_URL)")
     fingerprint = ""
     if key is not None:
-        idempotency.check(key, is_own_scope=bool(inbound.principal) and worker.hosted.principal_is_one_user())
-        call.record, fingerprint = idempotency.identify(
-            key, worker.hosted.key_scope() or inbound.principal, request.method, request.params or {}, inbound.modern
-        )
+        call.record, fingerprint = await _identify(key, inbound, request, claims)
     call.claimant = next(worker.names)
     if stored := await claims.claim(call, fingerprint):
         return _replayed(stored)
@@ -39,6 +37,16 @@ async def run_once(inbound: Inbound, request: JSONRPCRequest, run: Callable[[], 
         if storing.done() and not storing.exception() and storing.result():
             return _replayed(await claims.result_of_successor(call, fingerprint))
     return answer
+
+
+async def _identify(key: str, inbound: Inbound, request: JSONRPCRequest, claims: Claims) -> tuple[str, str]:
+    hosted, params = inbound.worker.hosted, request.params or {}
+    record, fingerprint = idempotency.identify(key, inbound.principal, request.method, params, inbound.modern)
+    scope = hosted.key_scope()
+    if scope and await claims.has_record(record):  # 0.1 kept every key under the principal
+        return record, fingerprint
+    idempotency.check(key, is_own_scope=bool(inbound.principal) and hosted.principal_is_one_user())
+    return idempotency.identify(key, scope, request.method, params, inbound.modern) if scope else (record, fingerprint)
 
 
 def _replayed(stored: bytes) -> Answer:
