@@ -61,7 +61,7 @@ def test_a_write_is_acknowledged_only_once_a_replica_of_redis_has_it(nodes, call
 def test_a_full_redis_with_replicas_still_reads_and_refuses_writes_as_not_applied(nodes, replica, caller, name):
     primary, _ = nodes
     add, read = step("add", name), step("count", name)
-    run(caller, add)
+    run(caller, add, step("set", name, "old", 1))
     primary.client.config_set("maxmemory", 1)
     try:
         for work in ([add], [read, add], [step("append", name, "k", 1)]):
@@ -70,8 +70,20 @@ def test_a_full_redis_with_replicas_still_reads_and_refuses_writes_as_not_applie
             assert "maxmemory" in refused["error"]["message"]
         assert count(caller, name, headers=stamp()[1]) == 1
         assert replica.is_ready()
+        assert run(caller, read, step("delete", name, "old"), headers=stamp()[0]) == [1, True]
     finally:
         primary.client.config_set("maxmemory", 0)
+
+
+@pytest.mark.slow
+def test_a_frozen_replica_of_redis_is_given_up_before_redis_itself_drops_it(nodes, caller, name):
+    primary, follower = nodes
+    follower.signal_all(signal.SIGSTOP)
+    try:
+        eventually(lambda: "result" in caller.call("read_only", steps(step("count", name))), seconds=120)
+        assert primary.client.info("replication")["slave0"]["state"] == "online"
+    finally:
+        follower.signal_all(signal.SIGCONT)
 
 
 def test_a_redis_that_hides_its_eviction_policy_is_refused_until_the_operator_vouches_for_it(redis, name):

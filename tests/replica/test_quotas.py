@@ -76,6 +76,26 @@ def test_a_flood_of_journaled_reads_stays_within_its_quota_and_the_newest_still_
     assert RECORD_BYTES / 2 < sum(len(value) for record in records for value in record) <= RECORD_BYTES
 
 
+def test_many_small_reads_count_against_the_quota_too(ann, redis, name):
+    run(ann, step("set", name, "k", "x" * 400))
+    work, keys = [*[step("get", name, "k")] * 20, step("add", name)], [idempotency_key() for _ in range(30)]
+    for key in keys:
+        run(ann, *work, headers=key)
+    records = map(redis.client.hgetall, redis.client.keys("mcpr1:{quotas}:call:*"))
+    kept = sum(len(value) for record in records for field, value in record.items() if field.startswith(b"read"))
+    assert RECORD_BYTES / 2 < kept <= RECORD_BYTES
+
+
+def test_a_replay_whose_reads_were_dropped_says_so(ann, name):
+    work = step("get", name, "k"), step("set", name, "k", "x" * 30_000)
+    attempts = [stamp() for _ in range(6)]
+    for first, _ in attempts:
+        run(ann, *work, headers=first)
+    refused = ann.call("replayable", steps(*work), headers=attempts[1][1])
+    assert failure(refused) == UNKNOWN
+    assert "RECORD_BYTES" in refused["error"]["message"]
+
+
 def test_a_flood_of_keys_leaves_keys_for_others(ann, bob):
     answers = [ann.call("ordinary", steps(), headers=idempotency_key()) for _ in range(201)]
     assert sum("result" in answer for answer in answers) == 150

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.replica.rig import (
+    NOT_APPLIED,
     SERVERS,
     UNKNOWN,
     at_once,
@@ -21,6 +22,7 @@ from tests.replica.rig import (
     unique,
 )
 from tests.support.caller import Caller
+from tests.support.processes import eventually
 
 SHOP = SERVERS / "shop.py"
 
@@ -100,6 +102,46 @@ def test_such_a_thread_cannot_write_once_its_call_has_moved(caller, other, name,
     trail.open()
     assert "error" in stale.result()
     assert count(caller, name) == 1
+
+
+def test_a_write_by_such_a_thread_after_its_call_was_cancelled_is_not_made_again(folder, redis, caller, name, tmp_path):
+    arguments, key = {"name": name, "folder": str(tmp_path)}, idempotency_key()
+    request = caller.message("tools/call", {"name": "in_thread_that_outlives_it", "arguments": arguments})
+    with behind_nginx(folder, redis.url, SHOP, replica_timeout=1) as owner:
+        with caller.open("POST", request, headers=key, url=owner.url):
+            pass  # the first heartbeat has come
+        eventually((tmp_path / "cancelled").exists)
+        (tmp_path / "gate").touch()
+        eventually(lambda: count(caller, name))
+    assert failure(caller.call("in_thread_that_outlives_it", arguments, headers=key)) == UNKNOWN
+    assert count(caller, name) == 1
+
+
+def test_a_write_by_a_task_that_an_earlier_call_started_is_not_made_again(caller, other, name):
+    first, again = stamp()
+    caller.value("in_task_of_an_earlier_call", {"name": unique()})
+    assert caller.value("in_task_of_an_earlier_call", {"name": name}, headers=first) == 1
+    assert failure(caller.call("in_task_of_an_earlier_call", {"name": name}, headers=again, url=other)) == UNKNOWN
+    assert count(caller, name) == 1
+
+
+def test_a_call_that_was_not_applied_stays_so_though_one_of_its_tasks_goes_on(caller, redis, name, trail):
+    redis.client.config_set("maxmemory", 1)
+    try:
+        refused = caller.call("with_late_sibling", {"name": name, "before": [trail.wait], "after": [trail.mark]})
+    finally:
+        redis.client.config_set("maxmemory", 0)
+    trail.open()
+    trail.until_marked()
+    assert (failure(refused), count(caller, name)) == (NOT_APPLIED, 0)
+
+
+@pytest.mark.parametrize("item", ["small", "x" * 40_000], ids=["small", "large"])
+def test_concurrent_steps_on_one_key_keep_their_order_also_in_a_replay(caller, other, name, item):
+    first, again = stamp()
+    take = step("together", step("get", name, "k"), step("delete", name, "k"))
+    run(caller, step("together", step("set", name, "k", "y" * 40_000), step("set", name, "k", item)))
+    assert run(caller, take, headers=first) == run(caller, take, headers=again, url=other) == [[item, True]]
 
 
 def test_a_new_write_waits_for_the_tools_other_tasks_to_catch_up(caller, other, name):

@@ -94,7 +94,8 @@ def test_the_data_survives_entering_ha_losing_the_primary_and_leaving_ha(tmp_pat
         assert Counter(process["role"] for process in stack.status()["processes"])["sentinel"] == 3
         assert drill(stack, "lose-disk", "fill-redis", "kill-primary")[1]["passed"]
         assert Caller(stack.url).value("counter")["count"] == 2
-        stack.up("--replicas", 1)
+        stack.up("--no-ha", "--replicas", 1)
+        assert "sentinel" not in {process["role"] for process in stack.status()["processes"]}
         assert Caller(stack.url).value("counter")["count"] == 3
 
 

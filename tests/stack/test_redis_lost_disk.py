@@ -42,3 +42,15 @@ def test_counts_and_sessions_outlast_the_primarys_disk(tmp_path, runtime):
             processes.revive(primary)
             count_on(1)
             high_availability.wait_until_protected(processes)
+
+        # With no node left running, only the data shows which has the newest writes.
+        count_on(50)
+        damage(stack, high_availability.primary(processes), HALVE)
+        nodes = stack.inner.of("redis")
+        for signum in (signal.SIGSTOP, signal.SIGKILL):
+            for node in nodes:
+                processes.signal(node, signum)
+        for node in nodes:
+            processes.revive(node)
+        high_availability.wait_until_protected(processes)
+        count_on(1)

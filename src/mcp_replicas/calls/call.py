@@ -37,14 +37,15 @@ class Call:
     caller = ""  # whose quotas it uses: the principal, or without auth the client's address
     claimant = ""  # this attempt's name, `<worker>.<number>`, if it claims the call
     effects = 0  # how many of its steps may have taken effect
+    has_ended = False  # what its tasks and threads write from now on may be on behalf of another call
     is_journaled = False  # a later attempt may run it again, so what it reads is recorded
-    is_untracked = False  # its record says that it may have made a write that is not in there
     may_be_handed_back = False  # nginx would try another replica, if this one has no Redis
     may_be_retried = False  # by nginx
     may_outlive_record = False  # nothing renews the record any more, so late writes are calls of their own
     may_rerun = False
     replay: "Replay | None" = None
     session: "Backend | None" = None
+    was_not_applied = False  # its caller has been told so
     was_tried = False  # an earlier attempt may have run
 
     def __init__(self, request_id: str, record_seconds: int, born: float | None = None) -> None:
@@ -56,9 +57,16 @@ class Call:
         """What the caller is told when one step was not applied."""
         if self.was_tried:
             return OutcomeUnknown(f"{failure.cause}, and an earlier attempt may have taken effect")
-        return (
-            OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect") if self.effects else failure
-        )
+        if self.effects:
+            return OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect")
+        self.was_not_applied = True
+        return failure
+
+    def begin_write(self) -> None:
+        """Counts it now, since the call may end while the write is still on its way."""
+        if self.was_not_applied:
+            raise Unavailable("the call has failed, and its caller was told that nothing took effect")
+        self.effects += 1
 
     def error_for_step(self, failure: Unavailable) -> Unavailable | OutcomeUnknown:
         """What the tool is told. It may rely on `Unavailable` meaning that no attempt took this step."""

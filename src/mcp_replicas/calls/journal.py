@@ -2,11 +2,18 @@
 
 import hashlib
 
+import msgspec
+
 # The most bytes of values that one attempt keeps, as a multiple of the largest single value.
 VALUES_KEPT = 16
 
-# How a read is recorded: its value, or only the value's digest. An empty entry has been dropped for lack of room.
+# How a read is recorded: its value, or only the value's digest.
 VALUE, DIGEST = b"=", b"#"
+
+Reads = dict[str, bytes]  # entries, by the name of the read
+
+encode_reads = msgspec.msgpack.encode
+decode_reads = msgspec.msgpack.Decoder(Reads).decode
 
 
 class Journal:
@@ -21,7 +28,7 @@ class Journal:
     def __init__(self) -> None:
         self._reads: dict[str, int] = {}
         self._writes: dict[str, int] = {}
-        self._unsaved: list[str | bytes] = []
+        self._unsaved: Reads = {}
         self._kept_bytes = 0
 
     @property
@@ -39,16 +46,22 @@ class Journal:
     def add_read(self, name: str, value: bytes | None, largest: int) -> None:
         """A value over `largest` is recorded by its digest, which serves a replay as long as it stays the same."""
         value = value or b""
+        self._kept_bytes -= len(self._unsaved.get(name, b""))  # an update that lost a race reads again
         if len(value) <= largest and self._kept_bytes + len(value) <= VALUES_KEPT * largest:
-            self._kept_bytes += len(value)
-            self._unsaved += name, VALUE + value
+            entry = VALUE + value
         else:
-            self._unsaved += name, DIGEST + sha1(value).encode()
+            entry = DIGEST + sha1(value).encode()
+        self._unsaved[name] = entry
+        self._kept_bytes += len(entry)
 
-    def take_unsaved(self) -> list[str | bytes]:
-        """Names and entries in turn, for the write that is about to be sent."""
-        unsaved, self._unsaved = self._unsaved, []
+    def take_unsaved(self) -> Reads:
+        """The reads for the write that is about to be sent."""
+        unsaved, self._unsaved = self._unsaved, {}
         return unsaved
+
+    def put_back(self, reads: Reads) -> None:
+        """The write that took these reads was not made, so the next one takes them."""
+        self._unsaved = reads | self._unsaved
 
 
 def is_write(name: str) -> bool:

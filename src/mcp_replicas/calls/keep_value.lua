@@ -1,4 +1,4 @@
--- Put before the scripts that keep a result, or a value that was read, in a call's record.
+-- Put before the scripts that keep a result, or a batch of reads, in a call's record.
 -- A retry comes soon or never. So a caller that has used its share of the quota loses its oldest values, not its newest.
 local ALWAYS_KEPT_BYTES = 512
 

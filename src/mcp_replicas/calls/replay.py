@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable
 from pathlib import Path
+from time import time
 from typing import Any
 
 from ..link.commands import unawaited
 from ..link.link import Link, Script
 from ..outcomes import OutcomeUnknown, Unavailable
 from .call import Call
-from .journal import is_write
+from .journal import Reads, decode_reads, is_write
 
 # How long a new step waits for the tool's other tasks to repeat the recorded writes.
 CATCH_UP_SECONDS = 3.0
@@ -18,12 +19,11 @@ CATCH_UP_SECONDS = 3.0
 TOO_LATE = "this attempt is older than the records of repeats (a frozen replica, or clocks that disagree)"
 SUPERSEDED = "another attempt at this call has taken over"
 DIVERGED = "an earlier attempt at this call made other writes. A replayable tool must write the same each time"
-NOT_KEPT = (
-    "a value that an earlier attempt read has changed, and was not kept "
-    "(MCP_REPLICAS_RESULT_BYTES, MCP_REPLICAS_RECORD_BYTES)"
-)
+NOT_KEPT = "a value that an earlier attempt read was not kept (MCP_REPLICAS_RESULT_BYTES, MCP_REPLICAS_RECORD_BYTES)"
 _TIE = "To tie a thread to its call, use a ThreadPoolExecutor or contextvars.copy_context().run"
-_UNTRACKED = f"a thread that was tied to no call wrote during an earlier attempt, so the call is not run again. {_TIE}"
+_UNTRACKED = (
+    f"a thread or task of no running call wrote during an earlier attempt, so the call is not run again. {_TIE}"
+)
 
 
 class Replays:
@@ -36,7 +36,8 @@ class Replays:
         self.link = link
         self.take_over, self.close, self._mark_untracked = script("take_over"), script("close"), script("untracked")
         self.entry = link.script("return redis.call('HGET', KEYS[1], ARGV[1])", keys=1, lane="bulk")
-        self.running: set[Call] = set()
+        # Each with the answer to its mark, once it is being marked as untracked.
+        self._may_be_replayed: dict[Call, asyncio.Future[Any] | None] = {}
 
     def of(self, call: Call) -> "Replay | None":
         """None for a first attempt. The first use starts the replay."""
@@ -44,20 +45,38 @@ class Replays:
             call.replay = Replay(self, call)
         return call.replay
 
-    async def forbid_for_running_calls(self) -> None:
-        """Comes before a write that is tied to no call, and so may be part of any: a replay would make it again."""
-        calls = [call for call in self.running if not call.is_untracked]
-        marks = [
-            self._mark_untracked(
-                self.link.records + call.record, call.replay.name if call.replay else "", call.deadline
-            )
-            for call in calls
-        ]
-        if not all(await asyncio.gather(*marks)):
-            raise OutcomeUnknown(f"this thread is tied to no call, and may be part of one that has moved. {_TIE}")
-        for call in calls:
-            call.is_untracked = True
-            call.effects += 1
+    def add(self, call: Call) -> None:
+        self._may_be_replayed[call] = None
+
+    def remove(self, call: Call) -> None:
+        self._may_be_replayed.pop(call, None)
+
+    def remove_at_deadline(self, call: Call) -> None:
+        """For a call that was cut short: work that it had handed to a thread or a queue may still be under way."""
+        if call in self._may_be_replayed:
+            asyncio.get_running_loop().call_later(call.deadline / 1000 - time(), self.remove, call)
+
+    async def forbid(self, *, apart_from: Call) -> None:
+        """Comes before a write of no running call. It may be part of any, and a replay would make it again."""
+        marks = {
+            call: mark or self._mark(call) for call, mark in self._may_be_replayed.items() if call is not apart_from
+        }
+        if not marks:
+            return
+        self._may_be_replayed.update(marks)
+        await asyncio.wait(marks.values())
+        for call, mark in marks.items():
+            if not mark.exception() and mark.result():
+                self.remove(call)
+            elif call in self._may_be_replayed:
+                self._may_be_replayed[call] = None  # the next write asks again
+        if not all(mark.result() for mark in marks.values()):
+            raise OutcomeUnknown(f"this write is of no running call, and may be part of one that has moved. {_TIE}")
+
+    def _mark(self, call: Call) -> "asyncio.Future[Any]":
+        call.effects += 1
+        replay = call.replay.name if call.replay else ""
+        return self._mark_untracked(self.link.records + call.record, replay, call.deadline)
 
 
 class Replay:
@@ -73,7 +92,8 @@ class Replay:
         self._scripts = scripts
         self._record = scripts.link.records + call.record
         self._was_closed = False
-        self._recorded: set[str] = set()
+        self._writes: set[str] = set()
+        self.reads: Reads = {}
         self._writes_to_repeat: set[str] = set()
         self._caught_up = asyncio.Event()
         self._failure: str | None = None
@@ -82,16 +102,24 @@ class Replay:
 
     async def _take_over(self, deadline: int) -> None:
         match await self._ask(self._scripts.take_over(self._record, self.name, deadline)):
-            case [state, fields]:
+            case [state, fields, batches]:
                 self._was_closed = state == b"closed"
-                self._recorded = {field.decode() for field in fields}
-                self._writes_to_repeat = set(filter(is_write, self._recorded))
+                self._writes = {name for name in map(bytes.decode, fields) if is_write(name)}
+                self._writes_to_repeat = set(self._writes)
+                await self._load_reads(batches)
                 if not self._writes_to_repeat:
                     self._caught_up.set()
             case [b"untracked"]:
                 self.fail(_UNTRACKED)
             case _:
                 self.fail(TOO_LATE)
+
+    async def _load_reads(self, batches: int) -> None:
+        asked = [self._scripts.entry(self._record, f"reads {number}") for number in range(1, batches + 1)]
+        for batch in await self._ask(asyncio.gather(*asked)):
+            if not batch:  # dropped for lack of room
+                raise self.fail(NOT_KEPT)
+            self.reads |= decode_reads(batch)
 
     async def begin(self) -> None:
         """Waits until it has taken over. Raises if it may not go on."""
@@ -102,7 +130,7 @@ class Replay:
     async def has(self, step: str) -> bool:
         """Whether the read or write named `step` is recorded."""
         await self.begin()
-        return step in self._recorded
+        return step in self._writes or step in self.reads
 
     async def before(self, step: str) -> bool:
         """Waits until `step` may be taken. Returns whether it is recorded."""
@@ -114,10 +142,6 @@ class Replay:
             if self._failure or not self._caught_up.is_set():
                 raise self.fail(DIVERGED)
         return False
-
-    async def recorded_read(self, step: str) -> bytes:
-        entry: bytes | None = await self._ask(self._scripts.entry(self._record, step))
-        return entry or b""
 
     def repeated(self, write: str) -> None:
         self._writes_to_repeat.discard(write)

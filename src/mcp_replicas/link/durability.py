@@ -1,6 +1,7 @@
 """What it takes for Redis to keep a write: no eviction, and a copy on a replica where it has replicas."""
 
 import logging
+import re
 from time import monotonic
 from typing import Any
 
@@ -16,8 +17,12 @@ WAIT_MS = 1000
 # A primary whose replicas have gone may be the one that is cut off. By this time a failover has replaced it.
 FAILOVER_SECONDS = 30
 
+_ONLINE_REPLICA = re.compile(r"state=online.*\blag=(\d+)")
 _INFO = pack_command(("INFO", "memory", "replication"))
 _BARRIER = "#!lua flags=allow-oom\nreturn redis.call('SET', KEYS[1], '', 'PX', 60000)"  # a full Redis still reads
+# The bundled Redis nodes compare this stream's last id when they restart: see services/redis.sh.
+# An outside Redis may forbid the key, and has no use for it.
+_BARRIER_WITH_SENTINELS = _BARRIER.replace("\n", "\nredis.pcall('XADD', 'mcpr:last-write', 'MAXLEN', 1, '*', '', '')\n")
 
 
 class Durability:
@@ -29,7 +34,8 @@ class Durability:
     def __init__(self, settings: Settings, prefix: str, *, has_sentinels: bool) -> None:
         self._fixed_acks = 1 if settings.redis_acks is None and has_sentinels else settings.redis_acks
         self._never_evicts = settings.redis_never_evicts
-        self._barrier = pack_command(("EVAL", _BARRIER, 1, prefix + "barrier"))
+        barrier = _BARRIER_WITH_SENTINELS if has_sentinels else _BARRIER
+        self._barrier = pack_command(("EVAL", barrier, 1, prefix + "barrier"))
         self._replicas_seen_at: dict[str, float] = {}  # by replication id, which a failover changes
 
     async def inspect(self, connection: AbstractConnection) -> int:
@@ -54,8 +60,10 @@ class Durability:
 
     def _acks_for(self, info: dict[str, str]) -> int:
         primary = info.get("master_replid", "")
-        if any("state=online" in value for value in info.values()):
-            self._replicas_seen_at[primary] = monotonic()
+        # A frozen replica stays online for a minute, so go by the seconds since each last answered.
+        lags = [int(match[1]) for value in info.values() if (match := _ONLINE_REPLICA.search(value))]
+        if lags and min(lags) < FAILOVER_SECONDS:
+            self._replicas_seen_at[primary] = monotonic() - min(lags)
         elif primary in self._replicas_seen_at and monotonic() > self._replicas_seen_at[primary] + FAILOVER_SECONDS:
             logger.warning("Redis has had no replica for %d s, so writes no longer wait for one", FAILOVER_SECONDS)
             del self._replicas_seen_at[primary]

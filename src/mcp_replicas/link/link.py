@@ -10,13 +10,9 @@ from typing import Any, Literal, Protocol, get_args
 from ..quota import SHARE
 from ..settings import Settings
 from .address import Address
-from .commands import Argument as Argument
-from .commands import exchange as exchange
-from .commands import pack_command as pack_command
-from .commands import unawaited as unawaited
+from .commands import Argument, pack_command, unawaited
 from .durability import Durability
 from .pipeline import ATTEMPT_TIMEOUT as ATTEMPT_TIMEOUT
-from .pipeline import RECONNECT_DELAY as RECONNECT_DELAY
 from .pipeline import Command, Pipeline
 
 FORMAT = 1

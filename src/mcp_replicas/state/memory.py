@@ -44,7 +44,7 @@ class MemoryBackend:
 
     def _put(self, key: str, value: bytes, expiry: float) -> None:
         if call := current_call.get():
-            call.effects += 1
+            call.begin_write()
         self._values[key] = value, expiry
         if len(self._values) >= self._sweep_at:
             now = monotonic()

@@ -1,7 +1,7 @@
 """State in Redis, where a write applies once however often it is sent, and a replay reads what was first read."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic, time
 from typing import Any, cast
@@ -10,13 +10,12 @@ from weakref import WeakValueDictionary
 from .. import metrics
 from ..calls.call import Call, current_call
 from ..calls.claims import KEEP_VALUE
-from ..calls.journal import DIGEST, VALUE, sha1
+from ..calls.journal import DIGEST, VALUE, encode_reads, sha1
 from ..calls.replay import DIVERGED, NOT_KEPT, SUPERSEDED, TOO_LATE, Replays
 from ..link.commands import Argument
 from ..link.link import Link
 from ..outcomes import NoSession, Unavailable
 from ..settings import Settings
-from .threads import is_untracked
 
 _VALUE = Path(__file__).with_name("value.lua").read_text()
 _WRITE = Path(__file__).with_name("write.lua").read_text()
@@ -41,7 +40,10 @@ class RedisState:
         self.read = link.script(_VALUE + "return read()", keys=1)
         self.read_if_small = link.script(_VALUE + "return read_if_small()", keys=1)
         self.write = link.script(_VALUE + KEEP_VALUE + _WRITE, keys=2, has_effect=True)
-        self.turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        # The steps of one call on one key keep their order, though a large value travels in another lane.
+        self.call_turns: WeakValueDictionary[tuple[Call, str], asyncio.Lock] = WeakValueDictionary()
+        # A worker's updates of one key take turns, so only workers race, not calls.
+        self.update_turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self.result_bytes = settings.result_bytes
         self._record_seconds = settings.record_seconds
 
@@ -49,7 +51,8 @@ class RedisState:
         """The current call. A step outside a call, or long after it, is a call of its own."""
         call = current_call.get()
         if call is None or (call.may_outlive_record and (time() + self.link.timeout) * 1000 > call.deadline):
-            return Call(self.link.token(), self._record_seconds)
+            call = Call(self.link.token(), self._record_seconds)
+            call.has_ended = True
         return call
 
 
@@ -67,35 +70,37 @@ class RedisBackend:
 
     async def get(self, key: str) -> bytes | None:
         call = self._state.call()
-        if not call.is_journaled:
-            return await self._fetch(call, key)
-        name = call.journal.name_read(self._scoped(key))
-        is_recorded, value = await self._read(call, key, name)
-        if not is_recorded:
-            call.journal.add_read(name, value, self._state.result_bytes)
-        return value
+        name = call.journal.name_read(self._scoped(key)) if call.is_journaled else ""
+        async with await self._turn(call, key, name):
+            is_recorded, value = await self._read(call, key, name)
+            if name and not is_recorded:
+                call.journal.add_read(name, value, self._state.result_bytes)
+            return value
 
     async def add(self, key: str, amount: int) -> int:
-        return int(await self._write_anew(key, f"add {amount}"))
+        call = self._state.call()
+        write = call.journal.name_write(self._scoped(key))
+        if call.replay or (call, key) in self._state.call_turns:
+            async with await self._turn(call, key, write):
+                pass  # an addition is small, so no later step can overtake it
+        return int(await self._write(call, key, write, f"add {amount}"))
 
     async def set(self, key: str, value: bytes, ttl: int | None) -> None:
-        await self._write_anew(key, f"set {sha1(value)}", (value, ttl or "none", ""))
+        await self._write_in_turn(key, f"set {sha1(value)}", (value, ttl or "none", ""))
 
     async def delete(self, key: str) -> bool:
-        return bool(await self._write_anew(key, "delete"))
+        return bool(await self._write_in_turn(key, "delete"))
 
     async def update(self, key: str, change: Callable[[bytes | None], bytes], ttl: int | None) -> bytes:
         """A read, and a write on the condition that the value is still the same. A replay calls `change` again."""
         state, call = self._state, self._state.call()
         write = call.journal.name_write(self._scoped(key))
         read = f"read for {write}"
-        if replay := state.replays.of(call):
-            if await replay.has(write) and not await replay.has(read):
-                return await self._repeat_update_without_read(call, key, write)
-            await replay.before(read)  # before its turn, which the writes that it waits for may need
+        replay = state.replays.of(call)
+        if replay and await replay.has(write) and not await replay.has(read):
+            return await self._repeat_update_without_read(call, key, write)
         asked = monotonic()
-        # A worker's updates of one key take turns, so only workers race, not calls.
-        async with state.turns.setdefault(self._place(key), asyncio.Lock()):
+        async with await self._turn(call, key, read), state.update_turns.setdefault(self._place(key), asyncio.Lock()):
             if state.link.fault and monotonic() > asked + state.link.timeout:
                 raise call.error_for_step(Unavailable(f"Redis was unavailable for {state.link.timeout:g} s"))
             is_recorded, old = await self._read(call, key, read)
@@ -125,12 +130,17 @@ class RedisBackend:
     def _scoped(self, key: str) -> str:
         return f"session:{key}" if self._session else key
 
+    async def _turn(self, call: Call, key: str, step: str) -> asyncio.Lock:
+        if replay := self._state.replays.of(call):
+            await replay.before(step)  # first, since the writes that it waits for may need the turn
+        return self._state.call_turns.setdefault((call, key), asyncio.Lock())
+
     async def _read(self, call: Call, key: str, name: str) -> tuple[bool, bytes | None]:
         """Whether an earlier attempt recorded this read, and the value that it saw, or else the current one."""
-        replay = self._state.replays.of(call)
-        if replay is None or not await replay.before(name):
+        replay = call.replay
+        if replay is None or name not in replay.reads:
             return False, await self._fetch(call, key)
-        entry = await replay.recorded_read(name)
+        entry = replay.reads[name]
         if entry.startswith(VALUE):
             return True, entry.removeprefix(VALUE) or None
         value = await self._fetch(call, key)
@@ -148,21 +158,23 @@ class RedisBackend:
             raise call.error_for_step(failure) from None
         return cast(bytes | None, value)
 
-    def _write_anew(self, key: str, operation: str, details: Details | None = None) -> Awaitable[bytes]:
+    async def _write_in_turn(self, key: str, operation: str, details: Details | None = None) -> bytes:
         call = self._state.call()
-        return self._write(call, key, call.journal.name_write(self._scoped(key)), operation, details)
+        write = call.journal.name_write(self._scoped(key))
+        async with await self._turn(call, key, write):
+            return await self._write(call, key, write, operation, details)
 
-    async def _write(self, call: Call, key: str, write: str, operation: str, details: Details | None) -> bytes:
+    async def _write(self, call: Call, key: str, write: str, operation: str, details: Details | None = None) -> bytes:
         state = self._state
         if replay := state.replays.of(call):
             await replay.before(write)
-        elif is_untracked.get():
-            await state.replays.forbid_for_running_calls()
+        if call.has_ended:
+            await state.replays.forbid(apart_from=call)
+        call.begin_write()
         redis_key, field = self._place(key)
         arguments: tuple[Argument, ...] = details or ()
         if reads := call.journal.take_unsaved():
-            arguments = (*(details or ("", "", "")), call.caller, *reads)
-        call.effects += 1  # now, since the call may end while this is still on its way
+            arguments = (*(details or ("", "", "")), call.caller, encode_reads(reads))
         try:
             reply = await state.write(
                 redis_key,
@@ -175,12 +187,10 @@ class RedisBackend:
                 *arguments,
             )
             return reply if isinstance(reply, bytes) else _not_written(reply, call, write, operation)
-        except Unavailable as failure:
+        except (Unavailable, _Changed) as failure:
             call.effects -= 1
-            raise call.error_for_step(failure) from None
-        except _Changed:
-            call.effects -= 1
-            raise
+            call.journal.put_back(reads)
+            raise (call.error_for_step(failure) if isinstance(failure, Unavailable) else failure) from None
 
 
 def _not_written(reply: list[Any], call: Call, write: str, operation: str) -> bytes:

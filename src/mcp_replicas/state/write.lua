@@ -1,7 +1,7 @@
--- Checks for a repeat, records the reads that came before, and writes, in one step.
--- Returns the result, or {why not, detail}. After `caller` come the reads, as names and entries in turn.
+-- Checks for a repeat, writes, and records the write and the reads that came before it, in one step.
+-- Returns the result, or {why not, detail}.
 local record = KEYS[2]
-local _, write, deadline, replay, operation, value, ttl, expected, caller = unpack(ARGV, 1, 9)
+local _, write, deadline, replay, operation, value, ttl, expected, caller, reads = unpack(ARGV)
 
 local earlier, allowed_replay = unpack(redis.call('HMGET', record, write, 'replay'))
 if earlier then return {'repeat', earlier} end
@@ -9,13 +9,7 @@ if now >= tonumber(deadline) then return {'late'} end
 if (allowed_replay or '') ~= replay then return {'superseded'} end
 if field ~= '' and redis.call('EXISTS', key) == 0 then return {'no session'} end
 
-for i = 10, #ARGV, 2 do
-  -- A full Redis refuses only a script that has not written yet, and would not refuse a quota's clean-up.
-  redis.call('HSET', record, ARGV[i], '')
-  keep_value('reads', caller, record, ARGV[i], ARGV[i + 1])
-end
-if caller then keep(record, deadline) end
-
+-- The write comes first: a full Redis judges a script by its first write, so it refuses all but a delete.
 local verb, result = string.sub(operation, 1, 3), ''
 if verb == 'add' then
   local amount = string.sub(operation, 5)
@@ -34,5 +28,6 @@ else
 end
 
 redis.call('HSET', record, write, operation .. '=' .. result)
+if reads then keep_value('reads', caller, record, 'reads ' .. redis.call('HINCRBY', record, 'reads', 1), reads) end
 keep(record, deadline)
 return result

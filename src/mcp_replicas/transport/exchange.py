@@ -134,7 +134,7 @@ class Exchange:
             if replays and self._tool and call.is_journaled:
                 if replay := replays.of(call):
                     await replay.begin()
-                replays.running.add(call)
+                replays.add(call)
             answer = await self._dispatch(connection)
             if call.replay and answer.outcome != "unknown":
                 await call.replay.close()
@@ -142,8 +142,10 @@ class Exchange:
         except OutcomeUnknown as error:
             return self._failure(error)
         finally:
-            if replays:
-                replays.running.discard(call)
+            if replays and self._scope.cancel_called:
+                replays.remove_at_deadline(call)
+            elif replays:
+                replays.remove(call)
             await self._channel.release(connection)
 
     async def _dispatch(self, connection: LightConnection) -> Answer:
@@ -223,6 +225,7 @@ class Exchange:
 
     def _leave(self) -> None:
         traffic = self._worker.traffic
+        self._inbound.call.has_ended = True
         # A cancelled call may be replayed, so what its threads still write must stay within its record.
         self._inbound.call.may_outlive_record = not (self._inbound.call.may_rerun and self._scope.cancel_called)
         traffic.abandoned.pop(self, None)

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import os
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 
 from workshop import Steps, mcp, perform
 
@@ -110,3 +112,48 @@ async def in_plain_thread(name: str, before: Steps, trail: Steps) -> int:
 @replayable
 async def size_of(name: str) -> int:
     return len(await Store(name).get("k"))
+
+
+@mcp.tool()
+@replayable
+async def in_thread_that_outlives_it(name: str, folder: str) -> int:
+    def add():
+        while not Path(folder, "gate").exists():
+            time.sleep(0.01)
+        return Counter(name).add_sync()
+
+    try:
+        return await asyncio.to_thread(plain_threads.apply, add)
+    except asyncio.CancelledError:
+        Path(folder, "cancelled").touch()
+        raise
+
+
+jobs, helpers = asyncio.Queue(), []
+
+
+async def do_jobs():
+    while True:
+        name, done = await jobs.get()
+        done.set_result(await Counter(name).add())
+
+
+@mcp.tool()
+@replayable
+async def in_task_of_an_earlier_call(name: str) -> int:
+    if not helpers:
+        helpers.append(asyncio.create_task(do_jobs()))
+    jobs.put_nowait((name, done := asyncio.Future()))
+    return await done
+
+
+@mcp.tool()
+@replayable
+async def with_late_sibling(name: str, before: Steps, after: Steps) -> None:
+    async def add_later():
+        await hold(before)
+        with contextlib.suppress(Exception):
+            await Counter(name).add()
+        await hold(after)
+
+    await asyncio.gather(Store(name).set("k", 1), add_later())
