@@ -12,7 +12,10 @@ from tests.support.stack import running_stack
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 EMPTY = "rm -r ./*"
-HALVE = 'for file in appendonlydir/*.incr.aof; do truncate -s $(($(wc -c <"$file") / 2)) "$file"; done'
+# Into a new file: Redis still runs, and would append to a shortened one after half a command.
+HALVE = """for file in appendonlydir/*.incr.aof; do
+  head -c $(($(wc -c <"$file") / 2)) "$file" >half && mv half "$file"
+done"""
 
 
 def damage(stack, node, script):
