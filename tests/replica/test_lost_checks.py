@@ -35,6 +35,7 @@ class KeyCheck:
 """
 FAST, SDK, LOW = 'mcp = FastMCP("s")\n', 'mcp = MCPServer("s", log_level=None)\n', 'mcp = Server("s")\n'
 MANAGER = "manager = StreamableHTTPSessionManager(app=mcp)\n"
+CORS = "Middleware(CORSMiddleware, allow_origins=['*'])"
 GUARDED_PARENT = PRELUDE + "def build(): return Starlette(middleware=[Middleware(KeyCheck)])\napi = build()"
 
 # The server, the code that builds its app, and what the refusal names.
@@ -60,8 +61,23 @@ GUARDED = [
         "Starlette(",
     ),
     (SDK, "app = KeyCheck(mcp_replicas.create_app(mcp))", "KeyCheck(...)"),
+    (SDK, "def secure(app): app.add_middleware(KeyCheck)\nsecure(mcp.streamable_http_app())", "KeyCheck"),
+    (SDK, "def secure(n, *, app): return KeyCheck(app)\nsecure(1, app=mcp.streamable_http_app())", "KeyCheck"),
+    (SDK, "def same(app): return app\napp = KeyCheck(same(mcp.streamable_http_app()))", "KeyCheck"),
+    (SDK, "def secure(*apps): return KeyCheck(*apps)\nsecure(mcp.streamable_http_app())", "secure(...)"),
+    (FAST, "def layers(): return [Middleware(KeyCheck)]\napp = mcp.http_app(middleware=layers())", "middleware=..."),
+    (FAST, "app = mcp.http_app(middleware=[Middleware(KeyCheck)] if mcp else None)", "middleware=..."),
+    (FAST, "a = []\na += [Middleware(KeyCheck)]\napp = mcp.http_app(middleware=a)", "middleware=..."),
+    (FAST, "def serve(a=[]): mcp.http_app(middleware=a)\nserve([Middleware(KeyCheck)])", "middleware=..."),
+    (FAST, "def f(a):\n if not a: a = []\n mcp.http_app(middleware=a)\nf([Middleware(KeyCheck)])", "middleware=..."),
     (LOW, "app = mcp.streamable_http_app(token_verifier=object())", "token_verifier=..."),
     (LOW, MANAGER + "app = KeyCheck(manager.handle_request)", "KeyCheck(...)"),
+    (
+        SDK,
+        "app = Starlette(routes=list(mcp.streamable_http_app().routes), middleware=[Middleware(KeyCheck)])",
+        "Starlette(",
+    ),
+    (SDK, "app = Starlette(False, [Mount('/', mcp.streamable_http_app())], [Middleware(KeyCheck)])", "Starlette("),
     (LOW, MANAGER + "async def handle(*a):\n assert a[0]['headers']\n await manager.handle_request(*a)", "`handle`"),
     (LOW, MANAGER + "async def handle(*a):\n await manager.handle_request(*a)\napp = KeyCheck(handle)", "KeyCheck"),
 ]
@@ -87,6 +103,18 @@ PLAIN = [
         MANAGER
         + "async def handle(*a):\n await manager.handle_request(*a)\napp = Starlette(routes=[Mount('/', handle)])",
     ),
+    (FAST, f"cors = [{CORS}]\napp = mcp.http_app(middleware=cors)\ndef main(): mcp.run(middleware=cors)"),
+    (FAST, f"cors = {CORS}\napp = mcp.http_app(middleware=[cors])"),
+    (FAST, f"app = mcp.http_app(middleware=[{CORS}] if mcp else None)"),
+    (FAST, f"layers = []\nif mcp: layers.append({CORS})\napp = mcp.http_app(middleware=layers)"),
+    (FAST, f"def layers(): return [{CORS}]\napp = mcp.http_app(middleware=layers())"),
+    (SDK, "def allow_browsers(app): app.add_middleware(CORSMiddleware)\nallow_browsers(mcp.streamable_http_app())"),
+    (SDK, "def start(app, port): uvicorn.run(app, port=port)\ndef main(): start(mcp.streamable_http_app(), 80)"),
+    (SDK, "def main():\n app = mcp.streamable_http_app()\n log.info('%d routes: %s', len(app.routes), app.routes)"),
+    (SDK, "app = Starlette(routes=list(mcp.streamable_http_app().routes))"),
+    (FAST, "def main():\n api = FastAPI()\n api.mount('/llm', FastMCP.from_fastapi(app=api).http_app())"),
+    (FAST, "@mcp.tool\nasync def ask(text: str): return await agent.run(text, middleware=[count_tokens])"),
+    (LOW, MANAGER + "async def handle(*a):\n log.debug('a request')\n await manager.handle_request(*a)"),
 ]
 
 

@@ -7,7 +7,7 @@ A use that is not known to be plain is a finding. Things are known by their name
 import ast
 from pathlib import Path
 
-from .syntax import Module
+from .syntax import Function, Module, parameter_for
 
 BUILDERS = frozenset(
     {
@@ -22,9 +22,17 @@ NOT_CHECKS = frozenset(
 
 # Calls whose result contains the app that they are given, and methods that put it into their own object.
 _PARENTS = {"Starlette", "FastAPI", "Router", "APIRouter", "Mount", "Host", "Route", "StreamableHTTPASGIApp"}
-_MOUNTS = {"mount", "host", "add_route", "include_router", "append", "extend", "insert"}
+_COPIES = {"list", "tuple"}
+_ADDS_TO_LIST = {"append", "extend", "insert"}
+_MOUNTS = {"mount", "host", "add_route", "include_router", *_ADDS_TO_LIST}
+_LOGS = {"print", "debug", "info", "warning", "error"}
 # Calls that leave an app as it is, such as those of uvicorn, hypercorn and the test clients.
-_PLAIN_USES = {"run", "serve", "Config", "TestClient", "ASGITransport", "lifespan", "lifespan_context", "print"}
+_PLAIN_USES = {
+    *("run", "serve", "Config", "TestClient", "ASGITransport", "lifespan", "lifespan_context"),
+    *("from_fastapi", "len", "isinstance", *_LOGS),
+}
+_POSITION_OF_MIDDLEWARE = {"http_app": 1, "Starlette": 2}
+_RUNS = {"run", "run_async", "run_http_async"}
 _MANAGERS_APP = ("session_manager", "handle_request")
 _CHECK_OPTIONS = {"middleware", "dependencies", "auth", "token_verifier", "auth_server_provider"}
 _ADDS_MIDDLEWARE = {"add_middleware", "middleware", "user_middleware"}
@@ -56,7 +64,7 @@ class _Search:
                 elif isinstance(node, ast.Call) and not _is_in_override(module, node):
                     if module.name_of(node.func) in self._builders and not _is_users_own(module, node.func):
                         self._follow(module, node)
-                    elif module.name_of(node.func) in ("run", "run_async", "run_http_async"):
+                    elif module.name_of(node.func) in _RUNS and not _is_in_handler(module, node):
                         self._judge_options(module, node, {"middleware"})
         return [f"{what} at {file}:{line}" for file, line, what in sorted(self._findings)]
 
@@ -93,7 +101,7 @@ class _Search:
             case ast.Call() if use.func is app:
                 self._follow_caller(module, use)
             case ast.Call():
-                self._follow_argument(module, use)
+                self._follow_argument(module, use, app)
             case ast.expr() if isinstance(use, _CONTAINERS):
                 self._follow(module, use)
 
@@ -124,21 +132,15 @@ class _Search:
                         for mention in home.mentions(name, None):
                             self._follow(home, home.value_given_to(mention) or mention)
 
-    def _definitions_of(self, caller: Module, call: ast.Call) -> list[tuple[Module, ast.AST]]:
+    def _definitions_of(self, caller: Module, call: ast.Call) -> list[tuple[Module, Function]]:
         """The user's functions that have the name of the one called."""
-        name = caller.name_of(call.func) if isinstance(call.func, ast.Name) else None
-        return [
-            (module, node)
-            for module in self._modules
-            for node in module.tree.body
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name
-        ]
+        name = caller.name_of(call.func) if isinstance(call.func, ast.Name) else ""
+        return [(module, function) for module in self._modules for function in module.functions_named(name)]
 
     def _follow_into_factory(self, caller: Module, call: ast.Call) -> None:
         for module, function in self._definitions_of(caller, call):
-            for node in ast.walk(function):
-                if isinstance(node, ast.Return) and node.value and module.function_of(node) is function:
-                    self._follow(module, node.value)
+            for result in module.results_of(function):
+                self._follow(module, result)
 
     def _follow_out_of_factory(self, name: str) -> None:
         for module in self._modules:
@@ -150,9 +152,12 @@ class _Search:
                 ):
                     self._follow(module, node)
 
-    def _follow_argument(self, module: Module, call: ast.Call) -> None:
+    def _follow_argument(self, module: Module, call: ast.Call, app: ast.expr) -> None:
         name = module.name_of(call.func)
-        if name in _PARENTS or name in NOT_CHECKS:
+        helpers = [
+            (home, helper, parameter_for(app, call, helper)) for home, helper in self._definitions_of(module, call)
+        ]
+        if name in _PARENTS | _COPIES | NOT_CHECKS:
             self._follow(module, call)
         elif name in _MOUNTS and isinstance(call.func, ast.Attribute):
             self._judge_options(module, call, _CHECK_OPTIONS)
@@ -160,7 +165,11 @@ class _Search:
             while isinstance(parent, ast.Attribute) and parent.attr in _PARTS_OF_AN_APP:
                 parent = parent.value
             self._follow_variable(module, parent)
-        elif name not in _PLAIN_USES or self._definitions_of(module, call):
+        elif helpers and all(parameter for _, _, parameter in helpers):
+            for home, helper, parameter in helpers:
+                for mention in home.mentions(parameter, helper):
+                    self._follow(home, mention)
+        elif helpers or name not in _PLAIN_USES:
             self._report(module, call, f"`{name or ast.unparse(call.func)}(...)` around the app")
 
     def _follow_caller(self, module: Module, call: ast.Call) -> None:
@@ -169,6 +178,7 @@ class _Search:
         if function is None:
             return
         body = function.body[1:] if ast.get_docstring(function) else function.body
+        body = [statement for statement in body if not _only_logs(module, statement)]
         code = "\n".join(map(ast.unparse, body)).removeprefix("return ").removeprefix("await ")
         only_hands_on = code == ast.unparse(call) and isinstance(call.func, ast.Name | ast.Attribute)
         if not only_hands_on or function.decorator_list or function.name == "__call__":
@@ -180,8 +190,8 @@ class _Search:
     def _judge_options(self, module: Module, call: ast.Call, checks: set[str]) -> None:
         name = module.name_of(call.func)
         options = {keyword.arg: keyword.value for keyword in call.keywords}
-        if name == "http_app" and len(call.args) > 1:
-            options["middleware"] = call.args[1]
+        if name in _POSITION_OF_MIDDLEWARE and len(call.args) > _POSITION_OF_MIDDLEWARE[name]:
+            options["middleware"] = call.args[_POSITION_OF_MIDDLEWARE[name]]
         found = {option for option in checks if option in options and not _is_no_check(module, options[option])}
         if None in options:
             found |= checks & _keys_of(module, options[None])
@@ -201,20 +211,60 @@ def _keys_of(module: Module, options: ast.expr) -> set[str | None]:
     return keys
 
 
-def _is_no_check(module: Module, value: ast.expr) -> bool:
+def _is_no_check(module: Module, value: ast.expr, seen: frozenset[ast.expr] = frozenset()) -> bool:
     """Whether this middleware, or list of it, is nothing or only what is known to refuse nobody."""
+    if value in seen or module.name_of(value) in NOT_CHECKS:
+        return True
+    parts = _parts_of(module, value)
+    return parts is not None and all(_is_no_check(module, part, seen | {value}) for part in parts)
+
+
+def _parts_of(module: Module, value: ast.expr) -> list[ast.expr] | None:
+    """All that this middleware, or list of it, may be made of. None if the code does not show that."""
     match value:
         case ast.Constant(value=None):
-            return True
+            return []
         case ast.List(elts=items) | ast.Tuple(elts=items):
-            return all(_is_no_check(module, item) for item in items)
+            return items
+        case ast.IfExp(body=one, orelse=other) | ast.BinOp(left=one, right=other):
+            return [one, other]
         case ast.Call(func=function, args=[first, *_]) if module.name_of(function) == "Middleware":
-            return _is_no_check(module, first)
-        case ast.Name() if module.name_of(value) not in NOT_CHECKS:
-            # A variable counts if it is given one list, and nothing else is done with it.
-            others = [module.value_given_to(node) for node in module.aliases_of(value) if node is not value]
-            return len(others) == 1 and isinstance(others[0], ast.List) and _is_no_check(module, others[0])
-    return module.name_of(value) in NOT_CHECKS
+            return [first]
+        case ast.Call(func=ast.Name(id=name)) if functions := module.functions_named(name):
+            return [result for function in functions for result in module.results_of(function)]
+        case ast.Name() if not module.is_parameter(value):
+            return _values_put_into(module, value)
+    return None
+
+
+def _values_put_into(module: Module, variable: ast.Name) -> list[ast.expr] | None:
+    """None if the variable gets its value elsewhere, or is used in a way that could add more."""
+    assigned: list[ast.expr] = []
+    added: list[ast.expr] = []
+    for mention in module.aliases_of(variable):
+        use = module.parent[mention]
+        if value := module.value_given_to(mention):
+            assigned.append(value)
+        elif module.name_of(use) in _ADDS_TO_LIST and isinstance(call := module.parent[use], ast.Call):
+            added += call.args[-1:]
+        elif mention is not variable and not (isinstance(use, ast.keyword) and use.arg == "middleware"):
+            return None
+    return assigned + added if assigned else None
+
+
+def _only_logs(module: Module, statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(value=ast.Call(func=function)):
+            return module.name_of(function) in _LOGS
+    return False
+
+
+def _is_in_handler(module: Module, node: ast.AST) -> bool:
+    """A tool does not start the server, but it may call an agent's `run(middleware=...)`."""
+    function = module.function_of(node)
+    decorators = function.decorator_list if function else []
+    names = {module.name_of(one.func if isinstance(one, ast.Call) else one) for one in decorators}
+    return not names.isdisjoint({"tool", "resource", "prompt"})
 
 
 def _is_in_override(module: Module, node: ast.AST) -> bool:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
+Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Module:
@@ -30,16 +30,29 @@ class Module:
             return self._imported_as.get(node.id, node.id)
         return node.attr if isinstance(node, ast.Attribute) else ""
 
-    def function_of(self, node: ast.AST) -> _Function | None:
+    def function_of(self, node: ast.AST) -> Function | None:
         outer = self.parent.get(node)
-        return outer if outer is None or isinstance(outer, _Function) else self.function_of(outer)
+        return outer if outer is None or isinstance(outer, Function) else self.function_of(outer)
 
-    def scope_of(self, name: str, node: ast.AST) -> _Function | None:
+    def functions_named(self, name: str) -> list[Function]:
+        """Methods are left out."""
+        named = [node for node in self.nodes if isinstance(node, Function) and node.name == name]
+        return [function for function in named if not isinstance(self.parent[function], ast.ClassDef)]
+
+    def results_of(self, function: Function) -> list[ast.expr]:
+        returns = [node for node in ast.walk(function) if isinstance(node, ast.Return)]
+        return [node.value for node in returns if node.value and self.function_of(node) is function]
+
+    def is_parameter(self, variable: ast.Name) -> bool:
+        function = self.scope_of(variable.id, variable)
+        return function is not None and any(_bound_name(node) == variable.id for node in ast.walk(function.args))
+
+    def scope_of(self, name: str, node: ast.AST) -> Function | None:
         """The function whose variable `name` is at `node`. None is the module."""
         function = self.function_of(node)
         return function if function is None or (function, name) in self._locals else self.scope_of(name, function)
 
-    def mentions(self, name: str, scope: _Function | None) -> Iterator[ast.expr]:
+    def mentions(self, name: str, scope: Function | None) -> Iterator[ast.expr]:
         for node in self.nodes:
             if isinstance(node, ast.Name) and node.id == name and self.scope_of(name, node) is scope:
                 yield node
@@ -58,6 +71,17 @@ class Module:
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return node if isinstance(node, ast.stmt) else self.statement_of(self.parent[node])
+
+
+def parameter_for(argument: ast.expr, call: ast.Call, function: Function) -> str:
+    """The name under which `function` gets this argument of `call`. Empty if that is not certain."""
+    if function.decorator_list or any(isinstance(other, ast.Starred) for other in call.args):
+        return ""
+    names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
+    given = dict(zip(call.args, names, strict=False))
+    names += [parameter.arg for parameter in function.args.kwonlyargs]
+    given |= {keyword.value: keyword.arg for keyword in call.keywords if keyword.arg and keyword.arg in names}
+    return given.get(argument, "")
 
 
 def _bound_name(node: ast.AST) -> str | None:
