@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from mcp_replicas.sessions.scripts import WAKE_ALL
 from tests.field.field_helpers import NOT_APPLIED, OUTCOME_UNKNOWN, gist, in_profiles
 from tests.field.field_replicas import PREFIX, connecting, running_replicas
 from tests.replica.generated_requests import HANDSHAKE
@@ -192,6 +193,15 @@ def test_an_open_question_on_the_get_stream_outlasts_a_flood_too(pool, client, g
     assert call.result() == "Ada"
 
 
+def test_a_session_that_ends_takes_its_open_questions_with_it(replicas, client):
+    call = client.start("ask", {"method": "roots/list"})
+    next(call)
+    eventually(lambda: replicas.keys(f"questions:{client.session}:*"))
+    client.send("DELETE")
+    assert call.rest()[-1] == {"error": OUTCOME_UNKNOWN}
+    assert not replicas.keys(f"questions:{client.session}:*")
+
+
 def test_made_up_event_ids_leave_nothing_in_redis(replicas, client):
     for number in range(5):
         client.get(f"{secrets.token_hex(8)}.{number}.MQ==.64").cut()
@@ -269,6 +279,32 @@ def test_a_worker_of_the_first_release_gets_the_answers_to_its_questions(replica
     client.post({"jsonrpc": "2.0", "id": f"{worker}.1", "result": {}})
     ((_, fields),) = replicas.redis.xrange(f"{PREFIX}inbox:{worker}")
     assert json.loads(fields[b"m"]) == ["answer", client.session, {"jsonrpc": "2.0", "id": f"{worker}.1", "result": {}}]
+
+
+def test_a_worker_of_the_first_release_takes_a_newer_signal_for_a_wake_up_of_nobody(replicas, client):
+    client.value("visit", id="done")
+    newest = replicas.redis.xrevrange(f"{PREFIX}signals", count=1)[0][0]
+    client.cancel("done")
+
+    def signals():
+        return [json.loads(fields[b"m"]) for _, fields in replicas.redis.xrange(f"{PREFIX}signals", b"(" + newest)]
+
+    eventually(lambda: len(signals()) > 1)
+    for kind, session, reader in (signals()[-1], json.loads(WAKE_ALL)):
+        assert (kind, session, type(reader)) == ("wake", "", str)  # it looks the reader up in a dict
+
+
+def test_a_worker_that_starts_while_redis_is_full_becomes_ready_and_serves_reads(replicas, client, b):
+    client.value("remember", {"text": "kept"})
+    replicas.shared[1].kill()
+    replicas.redis.config_set("maxmemory", 1)
+    try:
+        replicas.redis.delete(f"{PREFIX}signals", f"{PREFIX}changes")
+        replicas.redis.script_flush()
+        replicas.shared[1].start()
+        assert client.value("recall", url=b)["text"] == "kept"
+    finally:
+        replicas.redis.config_set("maxmemory", 0)
 
 
 def test_with_redis_full_a_session_can_be_read_asked_and_ended(replicas, client, b):

@@ -37,3 +37,10 @@ local function forget_question(question)
   if stream then redis.call('ZREMRANGEBYSCORE', PREFIX .. questions_name(stream), offset, offset) end
   redis.call('HDEL', session, 'question:' .. question)
 end
+
+local function question_charge(question) return session_name .. ' ' .. question end
+
+local function close_question(question)
+  forget_question(question)
+  refund('questions', question_charge(question))
+end

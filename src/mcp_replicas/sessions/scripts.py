@@ -6,7 +6,7 @@ from ..link.mailbox import MESSAGES_LUA
 from .session import ENTRY_OVERHEAD, LOG_BYTES, LOG_OVERHEAD, SESSION_BYTES, STANDALONE
 
 # A signal that wakes every reader of a worker. See `signals.encode` for its form.
-WAKE_ALL = '["wake","",["wake_all","",null]]'
+WAKE_ALL = r'["wake","","[\"wake_all\",\"\",null]"]'
 SMALL_ANSWER_BYTES = 1024
 
 _CONSTANTS = {

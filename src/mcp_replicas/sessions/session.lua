@@ -24,6 +24,10 @@ function run.create(owner, caller, handshake, idle_ms, max_sessions)
 end
 
 function run.delete()
+  for _, field in ipairs(redis.call('HKEYS', session)) do
+    local question = string.match(field, '^question:(.*)')
+    if question then close_question(question) end
+  end
   redis.call('DEL', session, PREFIX .. log_name(STANDALONE), PREFIX .. questions_name(STANDALONE))
   redis.call('ZREM', index, id)
   refund('sessions', session_name)

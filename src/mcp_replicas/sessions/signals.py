@@ -32,9 +32,9 @@ def worker_of(name: str) -> str:
 
 
 def encode(kind: Kind, session_id: str, detail: Any) -> bytes:
-    """Release 0.1 fails on a kind that it does not know, so a newer one travels in a wake-up for no session."""
-    signal = kind, session_id, detail
-    return to_json(signal if kind in _KINDS_OF_FIRST_RELEASE else ("wake", "", signal))
+    """Release 0.1 fails on a kind that it does not know, so a newer one travels as text in a wake-up for nobody."""
+    signal = to_json((kind, session_id, detail))
+    return signal if kind in _KINDS_OF_FIRST_RELEASE else to_json(("wake", "", signal.decode()))
 
 
 class Signals:
@@ -95,5 +95,5 @@ class RedisSignals(Signals):
         if message:
             kind, session_id, detail = from_json(message)
             if not session_id:
-                kind, session_id, detail = detail
+                kind, session_id, detail = from_json(detail)
             self.handlers[kind](session_id, detail)

@@ -94,8 +94,6 @@ function run.log(token, stream, offset, kind, payload, is_spare, question)
   if is_first_send('streams', token) then append(stream, tonumber(offset), kind, payload, is_spare == '1', question) end
 end
 
-local function question_charge(question) return session_name .. ' ' .. question end
-
 function run.open_question(question, size, wanted)
   if redis.call('HEXISTS', session, 'question:' .. question) == 1 then return end
   local caller, amount = session_caller(), size + LOG_OVERHEAD
@@ -105,8 +103,7 @@ function run.open_question(question, size, wanted)
 end
 
 function run.close_question(question)
-  forget_question(question)
-  refund('questions', question_charge(question))
+  close_question(question)
   refund('answers', 'answer:' .. question)
 end
 
