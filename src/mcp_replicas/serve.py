@@ -51,7 +51,7 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
         "control_socket_disable": True,
         "loglevel": "warning",  # until our own logging takes over
         "on_starting": lambda _: logs.configure(settings),
-        "post_worker_init": _give_custom_routes_the_grace,
+        "post_worker_init": lambda worker: _let_custom_routes_finish(worker, settings),
         "child_exit": lambda _, worker: mark_process_dead(worker.pid),  # type: ignore[no-untyped-call]
     }
 
@@ -83,8 +83,12 @@ def _load(spec: AppSpec, settings: Settings) -> "App":
     return App(hosted, settings)
 
 
-def _give_custom_routes_the_grace(worker: Any) -> None:
+def _let_custom_routes_finish(worker: Any, settings: Settings) -> None:
     """After the app has drained its calls, uvicorn stops listening and waits this long for other requests."""
+    from .shutdown import announcing_close
+
+    if settings.proxy_secret_file:
+        worker.config.http = announcing_close(worker.config.http)
     least = worker.config.timeout_graceful_shutdown
 
     def on_drained(seconds_left: float) -> None:

@@ -10,6 +10,10 @@ from typing import Any
 from .transport.reply import spawn
 from .transport.worker import Worker
 
+# Together less than the 2 s that uvicorn waits for its connections at the least.
+SIBLINGS_SECONDS = 0.3  # for the replica's other workers to stop listening too
+IDLE_SECONDS = 1.0
+
 
 @contextlib.contextmanager
 def drain_before_exit(worker: Worker, on_drained: Callable[[float], None]) -> Iterator[None]:
@@ -36,3 +40,24 @@ def drain_before_exit(worker: Worker, on_drained: Callable[[float], None]) -> It
     finally:
         for number in numbers:
             signal.signal(number, handlers[number])
+
+
+def announcing_close(protocol: Any) -> type:
+    """uvicorn's HTTP `protocol`, changed so that a shutdown does not close a connection that nginx is about to use.
+
+    nginx never repeats a POST that it has sent on a connection which then closed. So each connection ends with a
+    response that says `Connection: close`, or after nginx has left it unused for a while.
+    """
+
+    class Protocol(protocol):  # type: ignore[misc]
+        def shutdown(self) -> None:
+            # Not at once: nginx would connect anew, and a listener that closes resets what it has not accepted yet.
+            self.loop.call_later(SIBLINGS_SECONDS, self._close_after_next_response)
+
+        def _close_after_next_response(self) -> None:
+            self.retire(within=IDLE_SECONDS)
+            self.timeout_keep_alive = IDLE_SECONDS
+            if self.cycle is None or self.cycle.response_complete:
+                self.loop.call_later(IDLE_SECONDS, super().shutdown)
+
+    return Protocol

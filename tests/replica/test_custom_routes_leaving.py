@@ -1,8 +1,11 @@
 """A replica that is leaving gives its custom routes the grace, as it does its calls."""
 
 import collections
+import http.client
 import signal
+import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -10,7 +13,7 @@ import pytest
 
 from tests.replica.rig import SERVERS
 from tests.support.caller import Caller
-from tests.support.processes import Replica
+from tests.support.processes import Replica, eventually
 from tests.support.stack import running_stack
 
 pytestmark = pytest.mark.slow
@@ -59,6 +62,30 @@ def test_a_route_that_never_ends_is_cut_in_time_for_a_clean_exit(tmp_path):
             response.read()
         assert replica.popen.wait(30) == 0
     assert "SIGKILL" not in replica.log.read_text()
+
+
+def is_refused(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+def test_a_request_that_nginx_sends_as_the_replica_stops_listening_is_handed_back(tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    headers = {"x-replicas-stamp": f"secret id {time.time()} first 127.0.0.1", "x-replicas-hand-back": "1"}
+    with Replica(tmp_path, APP, profile="naive", proxy_secret_file=tmp_path / "secret") as replica:
+        used, idle = (http.client.HTTPConnection("127.0.0.1", replica.port, timeout=20) for _ in range(2))
+        for connection in (used, idle):
+            connection.request("POST", "/slow?seconds=0", "body", headers)
+            assert connection.getresponse().read() == b"done body"
+        replica.popen.send_signal(signal.SIGTERM)
+        eventually(lambda: is_refused(replica.port))
+        while used.sock:  # until a response says that it closes the connection
+            used.request("POST", "/slow?seconds=0", "body", headers)
+            with used.getresponse() as response:
+                assert response.getheader("x-accel-redirect") == "@route"
+        assert idle.sock.recv(1) == b""
+        idle.close()
+        assert replica.popen.wait(20) == 0
 
 
 def test_a_route_is_not_started_where_a_long_call_has_used_up_the_grace(tmp_path, trail):

@@ -58,6 +58,7 @@ class Traffic:
         self.session_calls: dict[str, set[Running]] = {}
         self.readers: dict[str, dict[str, Reader]] = {}
         self.is_draining = False
+        self._has_drained = False
         self._settings = settings
         self._timer: asyncio.TimerHandle | None = None
         self._admitted_at = 0.0
@@ -65,7 +66,7 @@ class Traffic:
     def admit_call(self, call: Call, *, is_tied_here: bool) -> None:
         """`is_tied_here`: no other replica could serve it."""
         if self.is_draining:
-            if not is_tied_here:
+            if self._has_drained or not is_tied_here:
                 raise try_later(call, 503, "this replica is shutting down")
             self._admitted_at = monotonic()
         if not self.calls.has_room_for(call.caller) and not self._make_room(call.caller):
@@ -120,5 +121,6 @@ class Traffic:
         deadline = monotonic() + self._settings.grace
         while (self.calls or monotonic() < self._admitted_at + STICKY_QUIET) and monotonic() < deadline:
             await asyncio.sleep(0.05)
+        self._has_drained = True
         for running in tuple(self.calls):
             running.cancel(OutcomeUnknown("the replica shut down before the call finished (MCP_REPLICAS_GRACE)"))
