@@ -174,6 +174,26 @@ def test_an_app_is_followed_through_the_projects_modules(check, code, other):
         check(FAST + code, **{"shop_web.py": other})
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from shop_server import mcp\napp = KeyCheck(mcp.http_app())",
+        "import shop_server as shop\napp = KeyCheck(shop.mcp.http_app())",
+        "from . import shop_server\napp = KeyCheck(shop_server.mcp.http_app())",
+        "from .shop_server import mcp\napp = KeyCheck(mcp.http_app())",
+    ],
+)
+def test_a_file_beside_the_server_that_imports_it_is_read(check, code):
+    with pytest.raises(SetupError, match=r"asgi\.py:2"):
+        check(FAST, **{"asgi.py": code})
+
+
+def test_tests_and_other_servers_beside_it_are_not_read(check):
+    guarded = "\napp = KeyCheck(mcp.http_app())"
+    others = {"test_shop.py": "from shop_server import mcp", "other.py": "from library.shop_server import mcp"}
+    check(FAST, **{name: code + guarded for name, code in others.items()})
+
+
 def test_a_packages_main_is_read(check):
     main = "from .server import mcp\nmcp.run(middleware=[1])"
     with pytest.raises(SetupError, match=r"__main__\.py:2"):

@@ -6,6 +6,7 @@ for a few classes that are known not to. There are two searches, since each sees
 looks at the objects that the import made, and `source` reads the code that an import does not run.
 """
 
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from starlette.applications import Starlette
 
 from ..errors import SetupError
 from . import built, source
+from .syntax import Module
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
@@ -25,9 +27,11 @@ def refuse(server: object, served: Starlette, *, is_under_create_app: bool) -> N
 
     What is put around the result of `create_app` is in force under the user's own ASGI server, but not under ours.
     """
-    modules = _modules_of(server)
+    holders = _holders_of(server)
+    modules = _modules_around(holders)
+    files = {*_files_of(modules), *(file for holder in holders for file in _importers_beside(holder))}
     builders = source.BUILDERS if is_under_create_app else source.BUILDERS | {"create_app"}
-    findings = source.find(list(_files_of(modules)), builders) or built.find(modules, served)
+    findings = source.find(sorted(files), builders) or built.find(modules, served)
     if not findings:
         return
     builder = "http_app" if hasattr(server, "http_app") else "streamable_http_app"
@@ -39,10 +43,15 @@ def refuse(server: object, served: Starlette, *, is_under_create_app: bool) -> N
     )
 
 
-def _modules_of(server: object) -> list[ModuleType]:
-    """The modules that have the server as a global, and the imported modules of the same package or folder."""
+def _holders_of(server: object) -> list[ModuleType]:
+    """The modules that have the server as a global."""
+    modules = [module for module in list(sys.modules.values()) if _file_of(module)]
+    return [module for module in modules if any(value is server for value in list(vars(module).values()))]
+
+
+def _modules_around(holders: list[ModuleType]) -> list[ModuleType]:
+    """These, and the imported modules of the same package or folder."""
     files = {module: file for module in list(sys.modules.values()) if (file := _file_of(module))}
-    holders = [module for module in files if any(value is server for value in list(vars(module).values()))]
     packages = {_package_of(module) for module in holders}
     folders = {files[module].parent for module in holders if not _is_installed(files[module])}
     return [
@@ -56,7 +65,21 @@ def _files_of(modules: list[ModuleType]) -> Iterator[Path]:
     files = {file for module in modules if (file := _file_of(module))}
     # `python -m package` runs this one, which nothing imports.
     mains = {file.with_name("__main__.py") for file in files if file.name == "__init__.py"}
-    return (file for file in sorted(files | mains) if file.is_file())
+    return (file for file in files | mains if file.is_file())
+
+
+def _importers_beside(holder: ModuleType) -> Iterator[Path]:
+    """The files in its folder that import it, such as an `asgi.py`. Nothing may import those, but they serve it."""
+    home = _file_of(holder)
+    if home is None or (_is_installed(home) and not holder.__package__):  # that folder is not one project's
+        return
+    for file in home.parent.glob("*.py"):
+        is_test = file.match("test_*") or file.match("*_test.py") or file.name == "conftest.py"
+        if is_test or not (file.is_file() and os.access(file, os.R_OK)):
+            continue
+        text = file.read_bytes()
+        if home.stem.encode() in text and Module(file, text).imported_names() & {home.stem, holder.__name__}:
+            yield file
 
 
 def _file_of(module: object) -> Path | None:

@@ -30,6 +30,16 @@ class Module:
             return self._imported_as.get(node.id, node.id)
         return node.attr if isinstance(node, ast.Attribute) else ""
 
+    def imported_names(self) -> set[str]:
+        """The dotted names of what may be modules. Relative ones have no leading dots."""
+        names = set()
+        for node in self.nodes:
+            if isinstance(node, ast.ImportFrom) and node.module:
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                names |= {alias.name for alias in node.names}
+        return names
+
     def function_of(self, node: ast.AST) -> Function | None:
         outer = self.parent.get(node)
         return outer if outer is None or isinstance(outer, Function) else self.function_of(outer)
