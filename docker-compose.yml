@@ -90,8 +90,6 @@ x-nginx: &nginx
 x-redis-environment: &redis-environment
   HA: ${HA:-}
   PRIMARY: redis 6379
-  NODES: redis:6379 redis-2:6379 redis-3:6379
-  SENTINELS: sentinel-1:26379 sentinel-2:26379 sentinel-3:26379
 
 x-redis: &redis
   <<: *hardened

@@ -11,6 +11,11 @@
 #   NUMBER (a Sentinel's: 1, 2 or 3)
 set -eu
 : "${SECRETS:=/secrets}" "${HOST:=127.0.0.1}" "${PORT:=6379}"
+# The compose file's services. They are here and not there, so that a container of any age has them when it restarts.
+if [ "$HOST" != 127.0.0.1 ]; then
+  : "${NODES:=redis:6379 redis-2:6379 redis-3:6379}"
+  : "${SENTINELS:=sentinel-1:26379 sentinel-2:26379 sentinel-3:26379}"
+fi
 role=$1
 shift
 
@@ -285,6 +290,7 @@ case $role:${HA:-} in
     if [ "${HA:-}" ] && has "$(ask "$self" ping)" ^NOAUTH; then user=joining; fi
     exec redis-cli -p "$PORT" --user $user "$@" ;;
   server:1)
+    : "${NODES:?run mcp-replicas up}" "${SENTINELS:?run mcp-replicas up}"  # or the node would stay closed for good
     lock_folder
     write_ha_conf ha_server
     (exec 9<&- && join) &

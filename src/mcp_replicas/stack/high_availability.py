@@ -39,11 +39,19 @@ def wait_until_protected(runtime: Runtime) -> None:
 
 
 def _explanations(runtime: Runtime) -> Iterator[str]:
-    """What services/redis.sh last said of each node: why it opened, or what it waits for."""
-    for node in runtime.processes():
-        if node.role == "redis":
-            for said in re.findall(r"^redis\.sh: (.*)", runtime.log_of(node), re.MULTILINE)[-1:]:
-                yield f"{node.name}: {said}"
+    for process in runtime.processes():
+        if process.role in ("redis", "sentinel") and not info(runtime, process, "server").get("run_id"):
+            yield f"{process.name}: no answer"
+        elif process.role == "redis" and (reason := why_closed(runtime, process)):
+            yield f"{process.name}: {reason}"
+
+
+def why_closed(runtime: Runtime, node: Process) -> str | None:
+    """What services/redis.sh last said that the node waits for, or None if it is not closed."""
+    if probe([*runtime.redis_cli(node), "acl", "whoami"]).strip() != "joining":
+        return None
+    reasons: list[str] = re.findall(r"^redis\.sh: This node is (closed, .*)\.$", runtime.log_of(node), re.MULTILINE)
+    return reasons[-1] if reasons else "closed"
 
 
 def _could_fail_over(runtime: Runtime, sentinel: Process) -> bool:

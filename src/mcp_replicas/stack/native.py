@@ -49,6 +49,11 @@ class Native:
         run(["sh", self._redis_script, "secrets"], "Could not generate the secrets", cwd=self._secrets)
         if self._deployment.dependencies and not (self._venv / "complete").exists():
             self._install()
+        running = self._supervisor.programs()
+        if self._deployment.ha and SENTINELS[0] in running:
+            # These outlive an upgrade, and when they restart they run the new services/redis.sh.
+            for name in running.keys() & {*REDIS_NODES, *SENTINELS}:
+                self._write_redis(name)
 
     @property
     def _venv(self) -> Path:
@@ -95,10 +100,12 @@ class Native:
         for name in names:
             if name not in running:
                 (self._data / name).mkdir(exist_ok=True)
-                role = "sentinel" if name in SENTINELS else "server"
-                command = ["sh", str(self._redis_script), role]
-                self._supervisor.write(name, command, self._redis_environment(name), self._data / name)
+                self._write_redis(name)
                 self._supervisor.start(name)
+
+    def _write_redis(self, name: str) -> None:
+        command = ["sh", str(self._redis_script), "sentinel" if name in SENTINELS else "server"]
+        self._supervisor.write(name, command, self._redis_environment(name), self._data / name)
 
     def add_replicas(self, count: int) -> None:
         for _ in range(count):

@@ -131,6 +131,9 @@ class Stack:
         self._require_free_port(before)
         with before._undoing_build_of(self):
             self.runtime.prepare()
+            if before.deployment.ha:
+                # The switch and its undoing both wait for all three nodes, and by then nothing serves.
+                before._start_redis()
             self._try_beside(before)
             run_to_the_end(functools.partial(self._take_over_from, before))
 

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from . import high_availability
 from .runtime import Process, Role
 from .stack import Stack
 
@@ -30,6 +31,8 @@ def describe(stack: Stack) -> dict[str, Any]:
     processes, rows = stack.runtime.processes(), []
     for process, obstacle in zip(processes, stack.health.obstacles(processes), strict=True):
         row: dict[str, Any] = {name: getattr(process, name) for name in ("role", "name", "pid", "address")}
+        if obstacle is None and process.role == "redis" and stack.deployment.ha:
+            obstacle = high_availability.why_closed(stack.runtime, process)
         row["healthy"] = obstacle is None
         if stack.is_outdated(process):
             row["outdated"] = True
