@@ -117,14 +117,6 @@ def test_a_write_by_such_a_thread_after_its_call_was_cancelled_is_not_made_again
     assert count(caller, name) == 1
 
 
-def test_a_write_by_a_task_that_an_earlier_call_started_is_not_made_again(caller, other, name):
-    first, again = stamp()
-    caller.value("in_task_of_an_earlier_call", {"name": unique()})
-    assert caller.value("in_task_of_an_earlier_call", {"name": name}, headers=first) == 1
-    assert failure(caller.call("in_task_of_an_earlier_call", {"name": name}, headers=again, url=other)) == UNKNOWN
-    assert count(caller, name) == 1
-
-
 def test_a_call_that_was_not_applied_stays_so_though_one_of_its_tasks_goes_on(caller, redis, name, trail):
     redis.client.config_set("maxmemory", 1)
     try:

@@ -37,7 +37,6 @@ class Call:
     caller = ""  # whose quotas it uses: the principal, or without auth the client's address
     claimant = ""  # this attempt's name, `<worker>.<number>`, if it claims the call
     effects = 0  # how many of its steps may have taken effect
-    has_ended = False  # what its tasks and threads write from now on may be on behalf of another call
     is_journaled = False  # a later attempt may run it again, so what it reads is recorded
     may_be_handed_back = False  # nginx would try another replica, if this one has no Redis
     may_be_retried = False  # by nginx

@@ -21,9 +21,7 @@ SUPERSEDED = "another attempt at this call has taken over"
 DIVERGED = "an earlier attempt at this call made other writes. A replayable tool must write the same each time"
 NOT_KEPT = "a value that an earlier attempt read was not kept (MCP_REPLICAS_RESULT_BYTES, MCP_REPLICAS_RECORD_BYTES)"
 _TIE = "To tie a thread to its call, use a ThreadPoolExecutor or contextvars.copy_context().run"
-_UNTRACKED = (
-    f"a thread or task of no running call wrote during an earlier attempt, so the call is not run again. {_TIE}"
-)
+_UNTRACKED = f"a thread that was tied to no call wrote during an earlier attempt, so the call is not run again. {_TIE}"
 
 
 class Replays:
@@ -52,15 +50,13 @@ class Replays:
         self._may_be_replayed.pop(call, None)
 
     def remove_at_deadline(self, call: Call) -> None:
-        """For a call that was cut short: work that it had handed to a thread or a queue may still be under way."""
+        """For a call that was cut short: work that it had handed to a thread may still be under way."""
         if call in self._may_be_replayed:
             asyncio.get_running_loop().call_later(call.deadline / 1000 - time(), self.remove, call)
 
-    async def forbid(self, *, apart_from: Call) -> None:
-        """Comes before a write of no running call. It may be part of any, and a replay would make it again."""
-        marks = {
-            call: mark or self._mark(call) for call, mark in self._may_be_replayed.items() if call is not apart_from
-        }
+    async def forbid(self) -> None:
+        """Comes before a write by a thread of no call. It may be part of any, and a replay would make it again."""
+        marks = {call: mark or self._mark(call) for call, mark in self._may_be_replayed.items()}
         if not marks:
             return
         self._may_be_replayed.update(marks)
@@ -71,7 +67,7 @@ class Replays:
             elif call in self._may_be_replayed:
                 self._may_be_replayed[call] = None  # the next write asks again
         if not all(mark.result() for mark in marks.values()):
-            raise OutcomeUnknown(f"this write is of no running call, and may be part of one that has moved. {_TIE}")
+            raise OutcomeUnknown(f"this thread is tied to no call, and may be part of one that has moved. {_TIE}")
 
     def _mark(self, call: Call) -> "asyncio.Future[Any]":
         call.effects += 1

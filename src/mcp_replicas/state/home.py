@@ -8,11 +8,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ..calls.call import current_call
 from ..link.link import Link
 from ..settings import Settings
 from .backend import Backend
 from .memory import MemoryBackend
 from .redis import RedisBackend, RedisState
+from .threads import as_untracked
 
 _T = TypeVar("_T")
 
@@ -26,7 +28,7 @@ class Home:
 
     def submit(self, operation: Coroutine[Any, Any, _T]) -> Future[_T]:
         """Runs in a copy of the caller's context, so the current call goes along."""
-        return asyncio.run_coroutine_threadsafe(operation, self.loop)
+        return asyncio.run_coroutine_threadsafe(operation if current_call.get() else as_untracked(operation), self.loop)
 
 
 # Without Redis. It outlives each home, so that what a server writes while it is imported is there when it serves.

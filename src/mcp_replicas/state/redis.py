@@ -16,6 +16,7 @@ from ..link.commands import Argument
 from ..link.link import Link
 from ..outcomes import NoSession, Unavailable
 from ..settings import Settings
+from .threads import is_untracked
 
 _VALUE = Path(__file__).with_name("value.lua").read_text()
 _WRITE = Path(__file__).with_name("write.lua").read_text()
@@ -51,8 +52,7 @@ class RedisState:
         """The current call. A step outside a call, or long after it, is a call of its own."""
         call = current_call.get()
         if call is None or (call.may_outlive_record and (time() + self.link.timeout) * 1000 > call.deadline):
-            call = Call(self.link.token(), self._record_seconds)
-            call.has_ended = True
+            return Call(self.link.token(), self._record_seconds)
         return call
 
 
@@ -168,8 +168,8 @@ class RedisBackend:
         state = self._state
         if replay := state.replays.of(call):
             await replay.before(write)
-        if call.has_ended:
-            await state.replays.forbid(apart_from=call)
+        elif is_untracked.get():
+            await state.replays.forbid()
         call.begin_write()
         redis_key, field = self._place(key)
         arguments: tuple[Argument, ...] = details or ()

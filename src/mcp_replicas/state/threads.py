@@ -1,13 +1,22 @@
-"""Ties the writes of a tool's threads to its call."""
+"""Ties the writes of a tool's threads to its call, and tells when that could not be done."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from ..calls.call import Call, current_call
 
 _T = TypeVar("_T")
+
+# True for an operation that a thread asked for without any call, so that it may be part of any running call.
+is_untracked: ContextVar[bool] = ContextVar("is_untracked", default=False)
+
+
+async def as_untracked(operation: Coroutine[Any, Any, _T]) -> _T:
+    is_untracked.set(True)
+    return await operation
 
 
 @functools.cache

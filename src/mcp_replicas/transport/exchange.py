@@ -225,7 +225,6 @@ class Exchange:
 
     def _leave(self) -> None:
         traffic = self._worker.traffic
-        self._inbound.call.has_ended = True
         # A cancelled call may be replayed, so what its threads still write must stay within its record.
         self._inbound.call.may_outlive_record = not (self._inbound.call.may_rerun and self._scope.cancel_called)
         traffic.abandoned.pop(self, None)

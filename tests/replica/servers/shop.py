@@ -129,24 +129,6 @@ async def in_thread_that_outlives_it(name: str, folder: str) -> int:
         raise
 
 
-jobs, helpers = asyncio.Queue(), []
-
-
-async def do_jobs():
-    while True:
-        name, done = await jobs.get()
-        done.set_result(await Counter(name).add())
-
-
-@mcp.tool()
-@replayable
-async def in_task_of_an_earlier_call(name: str) -> int:
-    if not helpers:
-        helpers.append(asyncio.create_task(do_jobs()))
-    jobs.put_nowait((name, done := asyncio.Future()))
-    return await done
-
-
 @mcp.tool()
 @replayable
 async def with_late_sibling(name: str, before: Steps, after: Steps) -> None:
