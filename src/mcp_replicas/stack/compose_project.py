@@ -16,6 +16,8 @@ from .runtime import probe, run
 
 _LABEL = "com.docker.compose."
 _OWNER = "mcp-replicas.folder"
+# Compose names images after the project, and Docker allows "_", "__" or hyphens between two words.
+_NOT_IN_IMAGE_NAMES = re.compile(r"[_-]*(_-|-_|___)[_-]*")
 TRIAL_LABEL = "mcp-replicas.trial"
 REVISION = "STACK_REVISION"  # a variable and not a label, so that a project's own compose file needs no line for it
 
@@ -54,14 +56,13 @@ def label_of(container: dict[str, Any], name: str) -> str:
 def choose_name(folder: Path) -> str:
     """The name that plain `docker compose` would use, so that both see one stack, unless another folder has it."""
     name = re.sub(r"[^a-z0-9_-]", "", folder.name.lower()).lstrip("_-")
-    if name and kit.is_in(folder):
+    if name and kit.is_in(folder) and not _NOT_IN_IMAGE_NAMES.search(f"{name}-"):
         owner = probe(["docker", "volume", "inspect", f'--format={{{{index .Labels "{_OWNER}"}}}}', f"{name}_owner"])
         users = {label_of(container, "project.working_dir") for container in containers("project", name)}
         if users | {owner.strip()} <= {"", str(folder)}:
             return os.environ.get("COMPOSE_PROJECT_NAME") or name
-    return (
-        os.environ.get("COMPOSE_PROJECT_NAME") or f"mcp-replicas-{name}-{hashlib.sha256(bytes(folder)).hexdigest()[:6]}"
-    )
+    own_name = f"mcp-replicas-{name}-{hashlib.sha256(bytes(folder)).hexdigest()[:6]}"
+    return os.environ.get("COMPOSE_PROJECT_NAME") or _NOT_IN_IMAGE_NAMES.sub("-", own_name)
 
 
 def mark(name: str, folder: Path) -> None:
