@@ -128,7 +128,7 @@ def test_an_interrupted_drill_leaves_the_stack_as_it_was(tmp_path, runtime):
         command = [sys.executable, "-m", "mcp_replicas", "drill", "--users", "2", "--fault", fault]
         with subprocess.Popen(command, cwd=tmp_path) as running:
             try:
-                eventually(has_begun)
+                eventually(has_begun, 120)  # the drill may first start a replica
             finally:
                 running.send_signal(signal.SIGTERM)
         assert running.returncode != 0
