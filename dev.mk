@@ -21,7 +21,7 @@ test-slow: $(TOOLS) ## Run the tests that take minutes: Docker, drills, other cl
 	$(BIN)/pytest -m slow --numprocesses 3 --dist loadfile
 
 conformance: $(TOOLS) ## Run the official MCP conformance suite through nginx
-	$(BIN)/pytest -m slow -s tests/conformance
+	$(BIN)/pytest -m slow -s tests/transport/conformance
 
 lint: $(TOOLS) ## Run ruff and mypy
 	$(BIN)/ruff check

@@ -1,8 +1,8 @@
 """The public names. Loading any loads all, so that `sdk` sees the user's server being built."""
 
-from .app import create_app
-from .calls.call import replayable
+from .execution.attempt import replayable
 from .outcomes import NoSession, OutcomeUnknown, Unavailable
+from .server.app import create_app
 from .state.handles import Counter, Store
 
 __all__ = ["Counter", "NoSession", "OutcomeUnknown", "Store", "Unavailable", "create_app", "replayable"]

@@ -12,10 +12,9 @@ import subprocess
 import httpx2
 import trustme
 
-from mcp_replicas.stack.ports import free_port
-from mcp_replicas.stack.programs import find
-
-from .processes import Process
+from mcp_replicas.deploy.ports import free_port
+from mcp_replicas.deploy.programs import find
+from tests.support.processes import Process
 
 
 class Etcd(Process):

@@ -10,8 +10,8 @@ import time
 import httpx2
 import redis
 
-from mcp_replicas.stack.ports import free_port
-from mcp_replicas.stack.programs import find
+from mcp_replicas.deploy.ports import free_port
+from mcp_replicas.deploy.programs import find
 
 
 def variables(**settings):

@@ -10,9 +10,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from mcp_replicas.stack.ports import free_port
-from mcp_replicas.stack.programs import find
-from mcp_replicas.stack.runtime import REDIS_NODES, SENTINELS
+from mcp_replicas.deploy.ports import free_port
+from mcp_replicas.deploy.programs import find
+from mcp_replicas.deploy.runtime import REDIS_NODES, SENTINELS
 from tests.support.docs import ROOT
 from tests.support.processes import eventually
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from mcp_replicas.stack.docker import engine_answers
-from mcp_replicas.stack.ports import free_port
-from mcp_replicas.stack.stack import Stack
+from mcp_replicas.deploy.docker import engine_answers
+from mcp_replicas.deploy.ports import free_port
+from mcp_replicas.deploy.stack import Stack
 from tests.support.processes import variables
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from ..errors import SetupError
-from . import proof, replica, stack
+from . import deploy, server, verify
 
 _STACK_EXTRA = {"dotenv", "jinja2", "locust", "platformdirs", "psutil", "rattler", "supervisor", "uv"}
 
@@ -28,7 +28,7 @@ class _Commands(click.Group):
 
 main = _Commands(
     "mcp-replicas",
-    [replica.serve, *stack.COMMANDS, *proof.COMMANDS],
+    [server.serve, *deploy.COMMANDS, *verify.COMMANDS],
     help="Run N replicas of an MCP server as one server, and prove that they behave like one.",
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 
-from ..link.mailbox import LOG_ENTRIES
+from ..redis.subscriber import LOG_ENTRIES
 from .session import MAX_URI_LENGTH
 
 Position = tuple[int, int]

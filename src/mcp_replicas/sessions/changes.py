@@ -15,9 +15,9 @@ from mcp.shared.subscriptions import (
 )
 from pydantic_core import from_json, to_json
 
-from ..link.link import Link
-from ..link.mailbox import MESSAGES_LUA, Mailbox
 from ..outcomes import Unavailable
+from ..redis.client import Link
+from ..redis.subscriber import MESSAGES_LUA, Mailbox
 from .change_history import ChangeHistory, Entry
 from .change_history import Position as Position
 

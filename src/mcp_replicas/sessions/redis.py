@@ -5,11 +5,12 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ..link.commands import Argument, unawaited
-from ..link.link import Link, Script
+from ..hosts import connection
+from ..redis.client import Link, Script
+from ..redis.commands import Argument, unawaited
 from ..settings import Settings
 from ..state.redis import RedisBackend, RedisState
-from . import facts, scripts
+from . import scripts
 from .session import MAX_SUBSCRIPTIONS, Event, Page, Session, SubscriptionRefusal
 
 _SWEEP = """
@@ -103,7 +104,9 @@ class RedisSessions:
         await self._run(self._note, id, "park", reader, position)
 
     def _session(self, id: str, handshake: bytes, level: bytes) -> Session:
-        return Session(id, facts.of_handshake(handshake), RedisBackend(self._state, self._keys + id), level.decode())
+        return Session(
+            id, connection.of_handshake(handshake), RedisBackend(self._state, self._keys + id), level.decode()
+        )
 
     def _run(self, script: Script, id: str, operation: str, *arguments: Argument) -> "asyncio.Future[Any]":
         return script(self._keys + id, id, operation, *arguments)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..link.mailbox import MESSAGES_LUA
+from ..redis.subscriber import MESSAGES_LUA
 from .session import ENTRY_OVERHEAD, LOG_BYTES, LOG_OVERHEAD, SESSION_BYTES, STANDALONE
 
 # A signal that wakes every reader of a worker. See `signals.encode` for its form.

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from ..hosts.connection import Facts, LightConnection
 from ..state.backend import Backend
-from .facts import Facts, LightConnection
 
 STANDALONE = "g"  # the name of a session's GET stream; a call's stream is named after its attempt
 LOG_BYTES = 2**20

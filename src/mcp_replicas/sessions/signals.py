@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
 
-from ..link.link import Link
-from ..link.mailbox import MESSAGES_LUA, Mailbox
+from ..redis.client import Link
+from ..redis.subscriber import MESSAGES_LUA, Mailbox
 from . import scripts
 
 ReplyKind = Literal["answer", "progress"]

@@ -8,9 +8,9 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from pydantic_core import from_json
 
-from ..calls.call import current_call
+from ..execution.attempt import current_call
 from ..outcomes import NoSession
-from . import home
+from . import current
 from .backend import Backend
 
 MAX_NAME_LENGTH = 1024
@@ -35,7 +35,7 @@ def _blocking(
             pass
         else:
             raise RuntimeError(f"{method.__name__}_sync() would block the event loop: await {method.__name__}()")
-        return home.find().submit(method(self, *args, **kwargs)).result()
+        return current.find().submit(method(self, *args, **kwargs)).result()
 
     blocking.__doc__ = f"`{method.__name__}` for sync tools."
     return blocking
@@ -51,7 +51,7 @@ class _Handle:
         self._in_session = scope == "session"
 
     def _do(self, operation: Callable[[Backend], Coroutine[Any, Any, _T]]) -> Awaitable[_T]:
-        here = home.find()
+        here = current.find()
         work = operation(_session(here) if self._in_session else here.backend)
         return work if here.loop is asyncio.get_running_loop() else asyncio.wrap_future(here.submit(work))
 
@@ -121,7 +121,7 @@ class Store(_Handle):
         return f"store:{len(self.name)}:{self.name}:{_checked(key)}"
 
 
-def _session(here: home.Home) -> Backend:
+def _session(here: current.Home) -> Backend:
     call = current_call.get()
     if session := call.session if call else here.session:
         return session

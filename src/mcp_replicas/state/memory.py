@@ -2,7 +2,7 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from ..calls.call import current_call
+from ..execution.attempt import current_call
 from ..outcomes import Unavailable
 
 

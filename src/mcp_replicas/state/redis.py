@@ -8,15 +8,15 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from .. import metrics
-from ..calls.call import Call, current_call
-from ..calls.claims import KEEP_VALUE
-from ..calls.journal import DIGEST, VALUE, encode_reads, sha1
-from ..calls.replay import DIVERGED, NOT_KEPT, SUPERSEDED, TOO_LATE, Replays
-from ..link.commands import Argument
-from ..link.link import Link
+from ..execution.attempt import Call, current_call
+from ..execution.claims import KEEP_VALUE
+from ..execution.journal import DIGEST, VALUE, encode_reads, sha1
+from ..execution.replay import DIVERGED, NOT_KEPT, SUPERSEDED, TOO_LATE, Replays
+from ..hosts.thread_pools import is_untracked
 from ..outcomes import NoSession, Unavailable
+from ..redis.client import Link
+from ..redis.commands import Argument
 from ..settings import Settings
-from .threads import is_untracked
 
 _VALUE = Path(__file__).with_name("value.lua").read_text()
 _WRITE = Path(__file__).with_name("write.lua").read_text()

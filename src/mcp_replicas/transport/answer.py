@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mcp.shared.jsonrpc_dispatcher import handler_exception_to_error_data
 from mcp_types import INTERNAL_ERROR, ErrorData
 
-from ..calls.call import Call
+from ..execution.attempt import Call
 from ..outcomes import OUTCOME_UNKNOWN, UNAVAILABLE, Unavailable
 from . import wire
 

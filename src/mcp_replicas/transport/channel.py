@@ -11,7 +11,7 @@ from mcp.shared.message import ServerMessageMetadata
 from mcp.shared.transport_context import TransportContext
 from mcp_types import ProgressToken, RequestId
 
-from ..sessions.facts import Facts, LightConnection
+from ..hosts.connection import Facts, LightConnection
 from ..sessions.session import STANDALONE, Session
 from . import wire
 from .call_stream import CallStream

@@ -6,8 +6,9 @@ from mcp.shared.jsonrpc_dispatcher import cancelled_request_id_from_params
 from mcp_types import JSONRPCError, JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
 from starlette.types import Receive, Scope, Send
 
-from ..calls.call import current_call
+from ..execution.attempt import current_call
 from ..outcomes import OutcomeUnknown, Unavailable
+from ..server.worker import Worker
 from ..sessions.session import STANDALONE
 from . import call_stream, standalone_stream, wire
 from .channel import Channel
@@ -17,7 +18,6 @@ from .listen import Listen
 from .resumed_stream import ResumedStream
 from .traffic import try_later
 from .wire import Refusal
-from .worker import Worker
 
 MAX_CANCELLED_ID_LENGTH = 1024
 

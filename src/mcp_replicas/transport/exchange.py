@@ -10,10 +10,10 @@ from mcp.shared.inbound import InboundModernRoute
 from mcp_types import JSONRPCRequest
 from mcp_types.methods import SPEC_CLIENT_METHODS
 
-from .. import sdk
-from ..calls.call import current_call
+from ..execution.attempt import current_call
+from ..hosts import sdk
+from ..hosts.connection import LightConnection
 from ..outcomes import OutcomeUnknown, Unavailable
-from ..sessions.facts import LightConnection
 from . import lifecycle, modern, wire
 from .answer import Answer, of_failure, of_result
 from .channel import Channel

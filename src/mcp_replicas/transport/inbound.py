@@ -9,13 +9,13 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from ..calls.call import Call
-from ..sessions.facts import Facts
+from ..execution.attempt import Call
+from ..hosts.connection import Facts
+from ..server.worker import Worker
 from ..sessions.session import Session
 from . import wire
 from .traffic import try_later
 from .wire import Refusal
-from .worker import Worker
 
 SCOPE_KEY = "mcp_replicas"
 

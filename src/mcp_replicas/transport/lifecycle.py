@@ -18,9 +18,8 @@ from mcp_types import (
 )
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
-from .. import sdk
+from ..hosts import connection, sdk
 from ..outcomes import Unavailable
-from ..sessions import facts
 from ..sessions.session import MAX_SUBSCRIPTIONS, MAX_URI_LENGTH, Session, Sessions, SubscriptionRefusal
 from . import wire
 from .channel import Channel
@@ -62,7 +61,7 @@ async def begin(inbound: Inbound, sessions: Sessions, id: str, params: Mapping[s
     handshake = wire.encode((version, params))
     if len(handshake) > MAX_HANDSHAKE_BYTES:
         raise wire.Refusal(400, f"The params of initialize are larger than {MAX_HANDSHAKE_BYTES // 2**10} KiB")
-    facts.of_handshake(handshake)  # refuses bad params before anything is stored
+    connection.of_handshake(handshake)  # refuses bad params before anything is stored
     session = await sessions.create(id, inbound.principal, inbound.call.caller, handshake)
     if session is None:
         raise try_later(inbound.call, 503, _NO_ROOM)

@@ -14,7 +14,7 @@ from mcp_types import (
 )
 from starlette.requests import Request
 
-from .. import sdk
+from ..hosts import sdk
 from ..sessions.changes import MAX_BACKLOG, Position
 from . import wire
 from .exchange import Exchange

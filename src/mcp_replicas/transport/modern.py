@@ -24,8 +24,8 @@ from mcp_types import (
 )
 from pydantic_core import from_json, to_json
 
-from .. import sdk
-from ..sessions.facts import CACHED_BYTES, Facts
+from ..hosts import sdk
+from ..hosts.connection import CACHED_BYTES, Facts
 from .inbound import Inbound
 from .wire import Refusal
 

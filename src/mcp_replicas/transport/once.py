@@ -7,8 +7,8 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import INVALID_REQUEST, JSONRPCRequest
 
 from .. import metrics
-from ..calls import idempotency
-from ..calls.claims import Claims
+from ..execution import idempotency
+from ..execution.claims import Claims
 from .answer import Answer
 from .inbound import Inbound
 

@@ -10,9 +10,9 @@ from mcp.shared.exceptions import NoBackChannelError
 from mcp_types import LoggingLevel
 
 from ..outcomes import Unavailable
+from ..server.worker import Worker
 from ..sessions.session import Session
 from . import wire
-from .worker import Worker
 
 if TYPE_CHECKING:
     from .channel import Channel

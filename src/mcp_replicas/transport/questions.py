@@ -18,7 +18,7 @@ from mcp_types import (
     ProgressNotificationParams,
 )
 
-from .. import sdk
+from ..hosts import sdk
 from ..outcomes import Unavailable
 from ..sessions.session import Sessions
 from ..sessions.signals import Delivery, ReplyKind, Signals, worker_of

@@ -4,7 +4,7 @@ import asyncio
 import re
 from time import monotonic
 
-from ..calls.claims import ORPHAN_GRACE
+from ..execution.claims import ORPHAN_GRACE
 from ..outcomes import OutcomeUnknown
 from . import call_stream, wire
 from .reply import frame, priming_frame

@@ -6,8 +6,8 @@ from hmac import compare_digest
 from starlette.types import Scope
 
 from .. import metrics
-from ..calls.call import Call
 from ..errors import SetupError
+from ..execution.attempt import Call
 from ..settings import Settings
 from .wire import Refusal
 

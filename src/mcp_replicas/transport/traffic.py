@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from mcp.shared.exceptions import MCPError
 from mcp_types import RequestId
 
-from ..calls.call import Call
+from ..execution.attempt import Call
 from ..outcomes import OutcomeUnknown, Unavailable
 from ..quota import Shares
 from ..settings import Settings

@@ -21,7 +21,8 @@ from pydantic import ValidationError
 from pydantic_core import from_json, to_json, to_jsonable_python
 from starlette.types import Receive, Send
 
-from .. import metrics, sdk
+from .. import metrics
+from ..hosts import sdk
 
 MAX_BODY_BYTES = 4 * 2**20
 

@@ -1,0 +1,159 @@
+"""The commands that manage the current folder's stack."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from ..deploy.stack import Stack
+
+_REPLICAS = click.IntRange(1, 100)
+_unset_option = click.option(
+    "--unset", multiple=True, metavar="NAME", help="Remove a setting, such as TOKENS, that the stack had before."
+)
+
+
+@click.command()
+@click.argument("app", required=False)
+@click.option(
+    "--profile",
+    type=click.Choice(["stateless", "sticky", "shared", "naive"], case_sensitive=False),
+    help="Default: stateless.",
+)
+@click.option("--replicas", type=_REPLICAS, help="Default: 3.")
+@click.option("--port", type=click.IntRange(1, 65535), help="Default: 8931.")
+@click.option(
+    "--runtime",
+    type=click.Choice(["docker", "native"], case_sensitive=False),
+    help="Default: the last one used here, or else Docker if it answers.",
+)
+@click.option("--ha/--no-ha", default=None, help="Three Redis nodes under Sentinel. Default: one Redis.")
+@_unset_option
+def up(**options: Any) -> None:
+    """Start the stack, or change it, for APP (path/server.py:mcp or module:mcp).
+
+    A stack that is up keeps whatever you leave out, except the naive profile. The defaults are for one that is down,
+    and its APP is the project's server, or else the example counter.
+    """
+    from ..deploy import assets, certificate, changes, docker, planning
+    from ..deploy.stack import Stack, exclusively
+
+    folder = Path.cwd()
+    with exclusively(folder):
+        last = planning.last_deployment(folder)
+        before = Stack(last) if last and (last.runtime == "native" or docker.engine_answers()) else None
+        was_up = bool(last and last.is_up) or bool(before and before.of("replica"))
+        had_auth = _has_auth(before) if before and before.of("nginx") else bool(last and last.settings.has_auth)
+        stack = Stack(deployment := planning.for_up(folder, planning.Request(**options), last, is_up=was_up))
+        old_certificate = certificate.installed(deployment)
+        stack.up(before)
+        auth = _describe_auth(stack, had_auth)
+        changed = changes.between(last, deployment) if last and last.environment else None
+        if changed is not None and old_certificate and certificate.installed(deployment) not in ({}, old_certificate):
+            changed.append("the certificate")
+    project = deployment.project
+    server = "the example counter" if project.root == assets.SHIPPED / "services/counter" else project.app
+    replicas = f"{deployment.replicas} replica{'s' * (deployment.replicas != 1)} of {server}"
+    facts = [deployment.profile, replicas, deployment.runtime, *(["HA"] if deployment.ha else []), auth]
+    click.echo(f"Up at {deployment.url} ({', '.join(facts)}){'' if changed is None else _describe_changes(changed)}")
+
+
+def _has_auth(stack: "Stack") -> bool | None:
+    return stack.deployment.settings.has_auth or stack.health.has_auth()
+
+
+def _describe_auth(stack: "Stack", had_auth: bool | None) -> str:
+    has_auth = _has_auth(stack)
+    if has_auth is None:
+        return "auth unknown"
+    if has_auth:
+        return "auth on"
+    return "auth TURNED OFF" if had_auth else "auth off"
+
+
+def _describe_changes(changed: list[str]) -> str:
+    return f". Changed: {', '.join(changed) or 'nothing'}."
+
+
+@click.command()
+@click.option("--wipe", is_flag=True, help="Also delete the data, the secrets and the remembered settings.")
+def down(wipe: bool) -> None:
+    """Stop the stack. Its data is kept."""
+    from ..deploy.deployment import state_folder
+    from ..deploy.planning import last_deployment
+    from ..deploy.stack import Stack, exclusively
+    from ..deploy.supervisor import Supervisor
+
+    with exclusively(folder := Path.cwd()):
+        if (deployment := last_deployment(folder)) is None:
+            Supervisor(state_folder(folder)).shut_down()  # one whose stack.json is gone
+            click.echo("No stack is up in this folder.")
+            return
+        Stack(deployment).down(wipe=wipe)
+    if not wipe:
+        click.echo("Down. No data was deleted.")
+    else:
+        click.echo("Down. The data is wiped." if deployment.has_own_redis else "Down. The outside Redis is untouched.")
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True)
+def status(as_json: bool) -> None:
+    """Show each process's health, and each replica's load."""
+    from ..deploy.stack import Stack
+    from ..deploy.status import as_text, describe
+
+    description = describe(Stack.running(Path.cwd()))
+    click.echo(json.dumps(description, indent=2) if as_json else as_text(description))
+
+
+@click.command()
+@click.option("--follow", "-f", is_flag=True)
+def logs(follow: bool) -> None:
+    """Show the logs."""
+    from ..deploy.stack import Stack
+
+    Stack.running(Path.cwd()).runtime.show_logs(follow=follow)
+
+
+@click.command()
+@click.argument("replicas", type=_REPLICAS)
+def scale(replicas: int) -> None:
+    """Change the number of replicas."""
+    from ..deploy.stack import Stack, exclusively
+
+    with exclusively(Path.cwd()):
+        Stack.running(Path.cwd()).scale(replicas)
+    click.echo(f"Scaled to {replicas}.")
+
+
+@click.command()
+@_unset_option
+def rollout(unset: tuple[str, ...]) -> None:
+    """Replace each replica with the current code and settings, one at a time."""
+    from ..deploy import changes
+    from ..deploy.stack import Stack, exclusively
+
+    with exclusively(Path.cwd()):
+        stack = Stack.running(Path.cwd())
+        old, had_auth = stack.deployment, _has_auth(stack)
+        stack.rollout(unset)
+        auth = _describe_auth(stack, had_auth)
+    click.echo(f"Rolled out ({auth}){_describe_changes(changes.between(old, stack.deployment))}")
+
+
+@click.command()
+@click.argument("app", default="server.py:mcp")
+def init(app: str) -> None:
+    """Write the compose file, nginx config, Dockerfile and Makefile for APP here. Overwrites nothing."""
+    from ..deploy import assets, scaffold
+
+    for name, is_new in scaffold.write(Path.cwd(), app):
+        click.echo(f"wrote {name}" if is_new else f"kept  {name} (it exists)")
+    if not assets.is_in(Path.cwd()):
+        click.echo(f"The docker-compose.yml here is another one, so name the server: mcp-replicas up {app}")
+
+
+COMMANDS = (up, down, status, logs, scale, rollout, init)

@@ -1,0 +1,127 @@
+"""The commands that put a deployment to the test."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+def _json_object(_: click.Context, __: click.Parameter, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise click.BadParameter("must be a JSON object")
+    return value
+
+
+def _headers(_: click.Context, __: click.Parameter, lines: tuple[str, ...]) -> dict[str, str]:
+    token = os.environ.get("MCP_TOKEN", "").strip()
+    headers = {}
+    for line in (*([f"Authorization: Bearer {token}"] if token else []), *lines):
+        if not (match := re.fullmatch(r"([\w-]+): *([ -~]*)", line, re.ASCII)):
+            raise click.BadParameter("a header must look like 'Name: value', and it and MCP_TOKEN be printable ASCII")
+        headers[match[1].title()] = match[2].strip()
+    return headers
+
+
+def _seconds(_: click.Context, __: click.Parameter, text: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh]?)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise click.BadParameter("must look like 20s, 5m or 1h")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600}[match[2]]
+
+
+def _target_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--ca-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Trust this CA."),
+        click.option(
+            "--header",
+            "headers",
+            multiple=True,
+            callback=_headers,
+            help="'Name: value'. Put a bearer token in MCP_TOKEN instead, out of the process list.",
+        ),
+        click.option("--args", "arguments", default="{}", callback=_json_object, help="The tool's arguments, as JSON."),
+        click.option("--tool", help="A tool to call."),
+    ):
+        command = option(command)
+    return command
+
+
+_out_option = click.option("--out", default="reports", type=click.Path(file_okay=False, path_type=Path))
+
+
+@click.command()
+@click.option("--url", help="Default: this folder's stack.")
+@_target_options
+@click.option("--users", default=50, type=click.IntRange(1))
+@click.option("--duration", default="20s", callback=_seconds)
+@click.option("--workers", default=1, type=click.IntRange(1), help="Locust processes.")
+@click.option("--web", is_flag=True, help="Open Locust's web UI on loopback.")
+@_out_option
+def loadtest(url: str | None, **options: Any) -> None:
+    """Load a deployment with Locust. Exits with 0 only if the counts are consistent."""
+    from ..verify.load.run import Plan, run
+
+    if url:
+        sys.exit(run(Plan(url, **options)))
+    from ..deploy.stack import Stack
+    from ..verify.load.own_stack import plan_for
+
+    sys.exit(run(plan_for(Stack.running(Path.cwd()), **options)))
+
+
+@click.command()
+@click.option("--fault", "faults", multiple=True, help="Default: all that the stack allows.")
+@click.option("--users", default=30, type=click.IntRange(1))
+@_out_option
+def drill(faults: tuple[str, ...], users: int, out: Path) -> None:
+    """Load this folder's stack while injecting each fault, and verify the counts."""
+    from ..deploy.stack import Stack, exclusively
+    from ..verify.drills import main
+
+    stack = Stack.running(Path.cwd())
+    with exclusively(Path.cwd()):
+        sys.exit(main(stack, faults, users, out))
+
+
+@click.command()
+@click.option("--suite", "suites", multiple=True, help="core, memory, wide, sizing or commands. Default: all.")
+@click.option("--only", help="Only the cases with this text in their name.")
+@click.option("--runs", default=3, type=click.IntRange(1))
+@click.option("--seconds", default="3s", callback=_seconds, help="Of each run.")
+@_out_option
+def bench(suites: tuple[str, ...], only: str | None, runs: int, seconds: float, out: Path) -> None:
+    """Measure against the stock SDK and FastMCP, as local processes."""
+    from ..verify.bench import main
+
+    sys.exit(main(suites, runs, seconds, out, only))
+
+
+@click.command()
+@click.argument("url")
+@_target_options
+@click.option("--json", "as_json", is_flag=True)
+def check(url: str, **options: Any) -> None:
+    """Examine any MCP deployment for the faults of scaling out. Exits with 1 on findings, 2 if it could not."""
+    from ..verify.check import run
+
+    sys.exit(run(url, **options))
+
+
+@click.command()
+def demo() -> None:
+    """Show, by experiment, how one process and several differ."""
+    from ..verify.demo.demo import main
+
+    sys.exit(main())
+
+
+COMMANDS = (loadtest, drill, bench, check, demo)

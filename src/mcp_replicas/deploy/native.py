@@ -1,0 +1,257 @@
+"""The stack as local processes under supervisord."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote
+
+import psutil
+from uv import find_uv_bin
+
+from ..settings import PREFIX, bracketed
+from . import assets, programs
+from .deployment import Deployment, without_settings, write_private
+from .ports import free_port
+from .runtime import PROBE_SECONDS, REDIS_NODES, SENTINELS, STOP_ORDER, Process, Role, run
+from .supervisor import Supervisor
+
+_LOCK = assets.SHIPPED / "services/requirements.lock"
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Native:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._state = state = deployment.state
+        self._supervisor = Supervisor(state)
+        self._data = state / "data"
+        self._secrets = self._data / "secrets"
+        self._redis_script = assets.locate(deployment.folder, "services/redis.sh")
+        self._nginx_script = assets.locate(deployment.folder, "nginx") / "start.sh"
+        self._first_pids: dict[str, int] = {}
+
+    def prepare(self) -> None:
+        programs.find("nginx")
+        programs.find("redis-server")
+        self._secrets.mkdir(parents=True, exist_ok=True)
+        run(["sh", self._redis_script, "secrets"], "Could not generate the secrets", cwd=self._secrets)
+        if self._deployment.dependencies and not (self._venv / "complete").exists():
+            self._install()
+        running = self._supervisor.programs()
+        if self._deployment.ha and SENTINELS[0] in running:
+            # These outlive an upgrade, and when they restart they run the new services/redis.sh.
+            for name in running.keys() & {*REDIS_NODES, *SENTINELS}:
+                self._write_redis(name)
+
+    @property
+    def _venv(self) -> Path:
+        """One for each set of dependencies, so that a failed install leaves running replicas as they were."""
+        library = hashlib.sha256(_LOCK.read_bytes() + bytes(assets.PACKAGE)).hexdigest()[:8]
+        return self._state / "venvs" / f"{self._deployment.dependencies}-{library}"
+
+    def _install(self) -> None:
+        project, uv = self._deployment.project, find_uv_bin()
+        print(f"Installing {project.dependencies}", file=sys.stderr)
+        failure = f"Could not install {project.dependencies}"
+        env = os.environ | {"UV": uv, "UV_PYTHON": str(self._venv), "UV_COMPILE_BYTECODE": "1"}
+        run([uv, "venv", "--clear", "--python", sys.executable, self._venv], failure)
+        run([uv, "pip", "install", "--requirement", _LOCK], failure, env=env)
+        run(["sh", _LOCK.with_name("install.sh")], failure, env=env, cwd=project.root)
+        (next(self._venv.glob("lib/*/site-packages")) / "mcp_replicas").symlink_to(assets.PACKAGE)
+        (self._venv / "complete").touch()
+
+    def discard_other_builds(self) -> None:
+        if not self.processes():  # after an upgrade of mcp-replicas, even this deployment's replicas use another
+            for venv in {*self._state.glob("venvs/*")} - {self._venv}:
+                shutil.rmtree(venv)
+
+    def check_app(self, *options: str) -> None:
+        env = without_settings() | self._replica_environment()
+        run([*self._serve(), *options], "The server cannot start", env=env, cwd=self._deployment.project.root)
+
+    def check_nginx(self) -> None:
+        with tempfile.TemporaryDirectory(dir=self._state) as folder:
+            # A test opens the listening socket, so it gets one that nothing else uses.
+            own = {"RUN_DIR": folder, "LISTEN": f"127.0.0.1:{free_port()}", "UPSTREAM": self._address("trial")}
+            env = without_settings() | self._nginx_environment() | own
+            run(["sh", self._nginx_script, "write"], "Could not write nginx's config", env=env)
+            test = [str(programs.find("nginx")), "-t", "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf"]
+            run(test, "nginx cannot start")
+
+    def start_trial(self) -> None:
+        self._start_replica("trial")
+
+    def start_redis(self, names: Sequence[str]) -> None:
+        running = self._supervisor.programs()
+        if not (self._deployment.ha or "redis" in running):
+            self._forget_ports(["redis"])  # only Sentinels remember where Redis was
+        for name in names:
+            if name not in running:
+                (self._data / name).mkdir(exist_ok=True)
+                self._write_redis(name)
+                self._supervisor.start(name)
+
+    def _write_redis(self, name: str) -> None:
+        command = ["sh", str(self._redis_script), "sentinel" if name in SENTINELS else "server"]
+        self._supervisor.write(name, command, self._redis_environment(name), self._data / name)
+
+    def add_replicas(self, count: int) -> None:
+        for _ in range(count):
+            numbers = [int(process.name.rpartition("-")[2]) for process in self._of("replica")]
+            self._start_replica(f"replica-{max(numbers, default=0) + 1}")
+
+    def _start_replica(self, name: str) -> None:
+        deployment = self._deployment
+        self._forget_ports([name, f"{name}-metrics"])
+        own = {f"{PREFIX}REPLICA": name, f"{PREFIX}METRICS_PORT": str(self._port(f"{name}-metrics"))}
+        command = [*self._serve(), "--port", str(self._port(name))]
+        self._supervisor.write(name, command, self._replica_environment() | own, deployment.project.root)
+        self._supervisor.start(name, deployment.stop_seconds, deployment.revision)
+
+    def start_nginx(self) -> None:
+        self._write_nginx()
+        self._supervisor.start("nginx")
+
+    def rebalance(self) -> None:
+        if not self._of("replica"):  # nginx takes no empty list
+            return
+        for nginx in self._of("nginx"):
+            run(["sh", self._write_nginx(), "write"], "Could not write nginx's config")
+            if nginx.pid:
+                os.kill(nginx.pid, signal.SIGHUP)
+
+    def remove(self, processes: Sequence[Process]) -> None:
+        self._supervisor.remove([process.handle for process in processes])
+        for process in processes:
+            self._first_pids.pop(process.name, None)
+
+    def erase(self, names: Sequence[str]) -> None:
+        self._forget_ports(names)
+        for name in names:
+            shutil.rmtree(self._data / name, ignore_errors=True)
+
+    def down(self, *, wipe: bool) -> None:
+        self._supervisor.shut_down(self._deployment.stop_seconds)
+        if wipe:
+            shutil.rmtree(self._data, ignore_errors=True)
+
+    def has_orphans(self) -> bool:
+        return self._supervisor.has_orphans()
+
+    def processes(self) -> list[Process]:
+        found = [self._describe(name, info) for name, info in self._supervisor.programs().items()]
+        return sorted(found, key=lambda process: (len(process.name), process.name))
+
+    def fetch(self, replica: Process, path: Literal["/readyz", "/metrics"]) -> str:
+        port = self._port(f"{replica.name}-metrics" if path == "/metrics" else replica.name)
+        try:
+            response = _direct.open(f"http://127.0.0.1:{port}{path}", timeout=PROBE_SECONDS)
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        except OSError:
+            return ""
+        with response:
+            return str(response.read().decode())
+
+    def redis_cli(self, process: Process) -> list[str]:
+        variables = [f"{name}={value}" for name, value in self._redis_environment(process.name).items()]
+        return ["env", *variables, "sh", str(self._redis_script), "cli"]
+
+    def log_of(self, process: Process) -> str:
+        return self._supervisor.log(process.name).read_text(errors="replace")
+
+    def show_logs(self, *, follow: bool) -> None:
+        names = [f"{process.name}.log" for process in self.processes()]
+        subprocess.run(["tail", "-n", "100", *(["-F"] if follow else []), *names], cwd=self._state / "logs")
+
+    def signal(self, process: Process, number: int) -> None:
+        assert process.pid is not None
+        os.killpg(process.pid, number)  # supervisord gives each program a process group
+
+    def kill_worker(self, replica: Process) -> None:
+        psutil.Process(replica.pid).children()[0].kill()
+
+    def revive(self, process: Process) -> None:
+        """supervisord does."""
+
+    def _describe(self, name: str, info: dict[str, Any]) -> Process:
+        role = next(role for role in STOP_ORDER if name.startswith(role))
+        address = f"{self._deployment.host}:{self._deployment.port}" if role == "nginx" else self._address(name)
+        has_crashed = not info["pid"] or self._first_pids.setdefault(name, info["pid"]) != info["pid"]
+        is_stopping, revision = info["statename"] == "STOPPING", self._supervisor.revision_of(name)
+        return Process(role, name, info["pid"] or None, address, name, has_crashed, is_stopping, revision)
+
+    def _of(self, role: Role) -> list[Process]:
+        return [process for process in self.processes() if process.role == role]
+
+    def _serve(self) -> list[str]:
+        project = self._deployment.project
+        python = self._venv / "bin/python" if self._deployment.dependencies else sys.executable
+        return [str(python), "-P", "-m", "mcp_replicas", "serve", project.app]
+
+    def _replica_environment(self) -> dict[str, str]:
+        nodes = ",".join(map(self._address, SENTINELS)) + "/redis" if self._deployment.ha else self._address("redis")
+        scheme = "redis+sentinel" if self._deployment.ha else "redis"
+        url = f"{scheme}://{nodes}?password_file={quote(str(self._secrets / 'redis-password'))}"
+        secret = {f"{PREFIX}PROXY_SECRET_FILE": str(self._secrets / "proxy-secret")}
+        return {f"{PREFIX}REDIS_URL": url} | self._deployment.replica_environment | secret
+
+    def _redis_environment(self, name: str) -> dict[str, str]:
+        return {
+            "PATH": f"{programs.find('redis-server').parent}:{os.environ['PATH']}",
+            "SECRETS": str(self._secrets),
+            "HA": "1" if self._deployment.ha else "",
+            "HOST": "127.0.0.1",
+            "NUMBER": name.partition("-")[2],
+            "BIND": "127.0.0.1",
+            "PORT": str(self._port(name)),
+            "PRIMARY": f"127.0.0.1 {self._port(REDIS_NODES[0])}",
+            "NODES": " ".join(map(self._address, REDIS_NODES if self._deployment.ha else ())),
+            "SENTINELS": " ".join(map(self._address, SENTINELS if self._deployment.ha else ())),
+        }
+
+    def _write_nginx(self) -> Path:
+        return self._supervisor.write("nginx", ["sh", self._nginx_script], self._nginx_environment(), self._state)
+
+    def _nginx_environment(self) -> dict[str, str]:
+        deployment, bind = self._deployment, self._deployment.settings.bind
+        return {
+            "NGINX_BINARY": str(programs.find("nginx")),
+            "RUN_DIR": str(self._state / "nginx"),
+            "TLS_DIR": str(self._state / "tls"),
+            "LISTEN": f"{bracketed(bind)}:{deployment.port}",
+            "UPSTREAM": " ".join(replica.address for replica in self._of("replica")),
+            "PROXY_SECRET_FILE": str(self._secrets / "proxy-secret"),
+            "REPLICA_TIMEOUT": str(deployment.settings.replica_timeout),
+        }
+
+    def _address(self, name: str) -> str:
+        return f"127.0.0.1:{self._port(name)}"
+
+    def _port(self, name: str) -> int:
+        ports = self._ports()
+        while name not in ports:
+            if (port := free_port()) not in (*ports.values(), self._deployment.port):
+                ports[name] = port
+                write_private(self._state / "ports.json", json.dumps(ports))
+        return ports[name]
+
+    def _forget_ports(self, names: Sequence[str]) -> None:
+        kept = {name: port for name, port in self._ports().items() if name not in names}
+        write_private(self._state / "ports.json", json.dumps(kept))
+
+    def _ports(self) -> dict[str, int]:
+        with contextlib.suppress(FileNotFoundError):
+            return dict(json.loads((self._state / "ports.json").read_text()))
+        return {}

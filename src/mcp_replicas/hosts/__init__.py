@@ -1,0 +1,1 @@
+"""Runs a server that was written for the SDK or FastMCP."""

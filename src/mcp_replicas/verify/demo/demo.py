@@ -1,0 +1,45 @@
+"""Perform the experiments and print each with its lesson."""
+
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ..client.answers import CallError
+from ..client.wire import NotSent
+from .experiments import EXPERIMENTS, Experiment, Observation
+
+
+def main() -> int:
+    return perform_all(EXPERIMENTS)
+
+
+def perform_all(experiments: Sequence[Experiment]) -> int:
+    """Return 1 if any observation differs from what its lesson rests on."""
+    surprises = 0
+    # They share nothing, and most of their time goes on starting and stopping servers.
+    with ThreadPoolExecutor() as pool:
+        trials = [pool.submit(experiment.perform) for experiment in experiments]
+        for number, (experiment, trial) in enumerate(zip(experiments, trials, strict=True), 1):
+            print(f"{number}. {experiment.title}", flush=True)
+            surprises += not narrate(trial)
+            print(f"   Lesson: {experiment.lesson}\n", flush=True)
+    print(f"{len(experiments) - surprises} of {len(experiments)} experiments went as described.")
+    return 1 if surprises else 0
+
+
+def narrate(trial: Future[list[Observation]]) -> bool:
+    try:
+        observations = trial.result()
+    except (CallError, NotSent, OSError, subprocess.TimeoutExpired) as error:
+        print(f"   UNEXPECTED: {error}")
+        return False
+    for what, seen, expected in observations:
+        surprise = "" if seen == expected else f"  UNEXPECTED: should be {show(expected)}"
+        print(f"   {what}: {show(seen)}{surprise}")
+    return all(seen == expected for _, seen, expected in observations)
+
+
+def show(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,163 @@
+"""Six experiments on where an MCP server's state lives. Each returns what it saw beside what it should see."""
+
+import json
+import select
+import subprocess
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mcp.server import MCPServer
+
+from ..checker.history import ADD, SESSION_ADD
+from ..client.answers import TIMEOUT_SECONDS, Attempt, Json, count_in, parse
+from ..client.client import POST_HEADERS
+from ..client.legacy import HANDSHAKE, LegacyClient
+from ..client.sse import EventStream
+from ..client.wire import Connection, Endpoint
+from . import servers
+
+
+class Observation(NamedTuple):
+    what: str
+    seen: object
+    expected: object
+
+
+@dataclass(frozen=True)
+class Experiment:
+    title: str
+    perform: Callable[[], list[Observation]]
+    lesson: str
+
+
+def stdio() -> list[Observation]:
+    command = [*servers.SERVE, "--stdio"]
+    with servers.process(command) as first, servers.process(command) as second:
+        answers = [count_twice(server) for server in (first, second)]
+        for server in (first, second):
+            server.communicate(timeout=TIMEOUT_SECONDS)  # closes its stdin
+        pids = [answer["pid"] for answer in answers]
+        return [
+            Observation("two clients call twice each, and see", [answer["count"] for answer in answers], [2, 2]),
+            Observation(f"the pids {pids[0]} and {pids[1]} differ", pids[0] != pids[1], True),
+            Observation("exit codes after stdin closes", [first.returncode, second.returncode], [0, 0]),
+        ]
+
+
+def stateful() -> list[Observation]:
+    with servers.replica("a", profile="sticky") as url, LegacyClient(Endpoint(url)) as client:
+        status, _ = post(url, "tools/call", {"name": SESSION_ADD})
+        client.open(Attempt())
+        counts = [count_in(client.call(Attempt(), SESSION_ADD, {})) for _ in range(3)]
+        return [
+            Observation("HTTP status of a call without Mcp-Session-Id", status, 400),
+            Observation("three calls with it count", counts, [1, 2, 3]),
+        ]
+
+
+def stateless() -> list[Observation]:
+    with servers.replica("a", profile="stateless") as url, LegacyClient(Endpoint(url)) as client:
+        client.open(Attempt())
+        return [
+            Observation("a session was issued", bool(client.session_id), False),
+            Observation("three calls count", count_at([url] * 3), [1, 2, 3]),
+        ]
+
+
+def replicas_apart() -> list[Observation]:
+    return [Observation("calls to a, b, a, b count", count_in_turn(), [1, 1, 2, 2])]
+
+
+def replicas_on_redis() -> list[Observation]:
+    with servers.redis() as redis_url:
+        return [Observation("calls to a, b, a, b count", count_in_turn(redis_url=redis_url), [1, 2, 3, 4])]
+
+
+def stock_sdk() -> list[Observation]:
+    with servers.asgi(MCPServer("stock", log_level="WARNING").streamable_http_app(stateless_http=True)) as url:
+        refused, _ = post(url, "initialize", HANDSHAKE, accept="application/json")
+        accepted, body = post(url, "initialize", HANDSHAKE, accept="*/*")
+    unwrapped = next(EventStream().read([body]), b"")
+    return [
+        Observation("HTTP status for Accept: application/json", refused, 406),
+        Observation("HTTP status for Accept: */*", accepted, 200),
+        Observation(f"the body {body[:32].decode()!r}... parses as JSON", bool(parse(body)), False),
+        Observation("its data line parses as a JSON-RPC result", "result" in parse(unwrapped), True),
+    ]
+
+
+def count_twice(server: subprocess.Popen[bytes]) -> Json:
+    def exchange(message: Json) -> Json:
+        assert server.stdin and server.stdout
+        server.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+        server.stdin.flush()
+        if "id" in message and select.select([server.stdout], [], [], servers.WAIT_SECONDS)[0]:
+            return parse(server.stdout.readline())
+        return {}
+
+    exchange({"id": 1, "method": "initialize", "params": HANDSHAKE})
+    exchange({"method": "notifications/initialized"})
+    exchange({"id": 2, "method": "tools/call", "params": {"name": ADD}})
+    match exchange({"id": 3, "method": "tools/call", "params": {"name": ADD}}):
+        case {"result": {"structuredContent": dict(answer)}}:
+            return answer
+        case other:
+            raise ConnectionError(f"the stdio server answered {other or 'nothing'}")
+
+
+def count_in_turn(**settings: str) -> list[int]:
+    with ExitStack() as stack:
+        urls = [stack.enter_context(servers.replica(name, profile="stateless", **settings)) for name in "ab"]
+        return count_at(urls * 2)
+
+
+def count_at(urls: Sequence[str]) -> list[int]:
+    counts = []
+    for url in urls:
+        with LegacyClient(Endpoint(url)) as client:
+            client.open(Attempt())
+            counts.append(count_in(client.call(Attempt(), ADD, {})))
+    return counts
+
+
+def post(url: str, method: str, params: Json, **headers: str) -> tuple[int, bytes]:
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
+    with closing(Connection(Endpoint(url))) as connection:
+        response = connection.send("POST", POST_HEADERS | headers, body, Attempt().deadline)
+        return response.status, response.read()
+
+
+EXPERIMENTS = [
+    Experiment(
+        "Over stdio",
+        stdio,
+        "Each client starts a process of its own, so state in memory is private and ends with the client.",
+    ),
+    Experiment(
+        "Stateful HTTP",
+        stateful,
+        "One process serves many clients and tells them apart by session id. Each call must reach that session.",
+    ),
+    Experiment(
+        "Stateless HTTP, one process",
+        stateless,
+        "Stateless means no sessions, not no state. The process's memory still counts, which hides the next bug.",
+    ),
+    Experiment(
+        "Stateless HTTP, two replicas",
+        replicas_apart,
+        "Each replica counts in its own memory. Every call succeeds, and the answers are wrong.",
+    ),
+    Experiment(
+        "Two replicas on Redis",
+        replicas_on_redis,
+        "With the state outside the processes, the same code behaves as one server.",
+    ),
+    Experiment(
+        "The stock SDK's HTTP answers",
+        stock_sdk,
+        "A client must accept event streams and unwrap them. A load test that trusts HTTP 200 has checked nothing.",
+    ),
+]

@@ -1,0 +1,253 @@
+"""The faults. Each injects itself, marks the moments, and undoes itself even if interrupted."""
+
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ...deploy import high_availability, status
+from ...deploy.docker import Docker
+from ...deploy.runtime import Process, run
+from ...deploy.stack import Stack
+from ...errors import SetupError
+from . import runtimes, tolerance
+
+Mark = Callable[[str], None]
+Need = Literal["the bundled Redis", "HA=1", "Docker", "two replicas"]
+
+REPEATS = 3
+DROPS = 25
+
+
+@dataclass(frozen=True)
+class Fault:
+    inject: Callable[[Stack, Mark], None]
+    may_fail: tolerance.Tolerance
+    needs: Sequence[Need] = ()
+
+    def lacks(self, stack: Stack) -> str:
+        """What this fault needs and the stack does not have, in words, or "" if it can run."""
+        deployment = stack.deployment
+        has = {
+            "the bundled Redis": deployment.has_own_redis,
+            "HA=1": deployment.ha,
+            "Docker": deployment.runtime == "docker",
+            "two replicas": deployment.replicas > 1,
+        }
+        return " and ".join(need for need in self.needs if not has[need])
+
+
+def recover(stack: Stack) -> None:
+    stack.health.wait(lambda _: True, may_have_crashed=True)
+    if stack.deployment.ha:
+        high_availability.wait_until_protected(stack.runtime)
+
+
+def _kill_worker(stack: Stack, mark: Mark) -> None:
+    for replica in stack.of("replica")[:REPEATS]:
+        mark("kill -9 worker")
+        stack.runtime.kill_worker(replica)
+        time.sleep(1.5)
+        recover(stack)
+
+
+def _kill(stack: Stack, mark: Mark, process: Process) -> None:
+    mark(f"kill -9 {process.role}")
+    stack.runtime.signal(process, signal.SIGKILL)
+    stack.runtime.revive(process)
+    time.sleep(0.5)  # so that `recover` does not see the old process
+
+
+def _kill_replica(stack: Stack, mark: Mark) -> None:
+    for replica in stack.of("replica")[:REPEATS]:
+        _kill(stack, mark, replica)
+        recover(stack)
+
+
+def _freeze(stack: Stack, mark: Mark, process: Process, seconds: float) -> None:
+    mark(f"freeze {process.role}")
+    stack.runtime.signal(process, signal.SIGSTOP)
+    try:
+        time.sleep(seconds)
+    finally:
+        mark("thaw")
+        stack.runtime.signal(process, signal.SIGCONT)
+
+
+def _freeze_replica(stack: Stack, mark: Mark) -> None:
+    _freeze(stack, mark, stack.of("replica")[0], stack.deployment.settings.replica_timeout + 3)
+
+
+def _freeze_replica_long(stack: Stack, mark: Mark) -> None:
+    settings = stack.deployment.settings
+    _freeze(stack, mark, stack.of("replica")[0], settings.record_seconds + settings.replica_timeout)
+
+
+def _roll_out(stack: Stack, mark: Mark) -> None:
+    mark("rollout")
+    stack.rollout()
+    mark("done")
+
+
+def _scale(stack: Stack, mark: Mark) -> None:
+    usual = stack.deployment.replicas
+    try:
+        for count in (usual + 2, 1):
+            mark(f"scale to {count}")
+            stack.scale(count)
+            time.sleep(1)
+    finally:
+        mark(f"scale to {usual}")
+        stack.scale(usual)
+
+
+def _restart_nginx(stack: Stack, mark: Mark) -> None:
+    _kill(stack, mark, stack.of("nginx")[0])
+
+
+def _primary(stack: Stack) -> Process:
+    if primary := high_availability.primary(stack.runtime):
+        return primary
+    raise SetupError("Redis has no single primary")
+
+
+def _kill_redis(stack: Stack, mark: Mark) -> None:
+    _kill(stack, mark, _primary(stack))
+
+
+def _freeze_redis(stack: Stack, mark: Mark) -> None:
+    _freeze(stack, mark, _primary(stack), stack.deployment.settings.redis_timeout + 4)
+
+
+def _drop_replies(stack: Stack, mark: Mark) -> None:
+    """Commands that waited out a pause run in order, and a kill that waited behind them discards their replies."""
+    repeats = _repeats(stack)
+    command = stack.runtime.redis_cli(_primary(stack))
+    mark("dropping replies")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0) as cli:
+        assert cli.stdin is not None
+        for _ in range(DROPS):
+            time.sleep(0.2)
+            cli.stdin.write(b"CLIENT PAUSE 60 ALL\n")
+            time.sleep(0.05)
+            cli.stdin.write(b"CLIENT KILL TYPE normal\n")
+    mark("done")
+    if _repeats(stack) == repeats:
+        raise SetupError("No write was resent, so this drill showed nothing")
+
+
+def _repeats(stack: Stack) -> int:
+    return sum(status.totals(stack, replica)["mcp_replicas_replays_total"] for replica in stack.of("replica"))
+
+
+def _kill_primary(stack: Stack, mark: Mark) -> None:
+    """Kept down until another has taken over, which a quick restart would forestall."""
+    primary = _primary(stack)
+    mark("kill -9 primary")
+    stack.runtime.signal(primary, signal.SIGKILL)
+    try:
+        stack.runtime.remove([primary])
+        high_availability.wait_for(lambda: bool(high_availability.primary(stack.runtime)), "No node took over")
+        mark("failed over")
+        time.sleep(3)
+    finally:
+        stack.runtime.start_redis([primary.name])
+
+
+def _cut_network(stack: Stack, mark: Mark) -> None:
+    assert isinstance(stack.runtime, Docker)
+    mark("cut off")
+    with stack.runtime.cut_off(stack.of("replica")[0]):
+        time.sleep(stack.deployment.settings.replica_timeout + 3)
+        mark("reconnect")
+
+
+def _lose_disk(stack: Stack, mark: Mark) -> None:
+    """The primary comes back empty, sooner than the Sentinels would replace it."""
+    high_availability.wait_until_protected(stack.runtime)  # else this would delete the only copy
+    primary = _primary(stack)
+    first_run = _run_id(stack, primary)
+    try:
+        runtimes.empty_folder(stack, primary)
+    finally:  # left running, it would go on writing to deleted files
+        _kill(stack, lambda _: mark("empty and kill -9 primary"), primary)
+    high_availability.wait_for(
+        lambda: _run_id(stack, primary) not in ("", first_run), f"{primary.name} did not start again"
+    )
+
+
+def _run_id(stack: Stack, node: Process) -> str:
+    return high_availability.info(stack.runtime, node, "server").get("run_id", "")
+
+
+def _cut_redis(stack: Stack, mark: Mark) -> None:
+    """One replica loses Redis for longer than calls wait, and nginx still reaches it."""
+    with runtimes.replica_to_cut_from_redis(stack, _primary(stack)) as (replica, cut):
+        with cut():
+            mark("cut off from Redis")
+            time.sleep(1)
+            requests = _requests(stack, replica)
+            time.sleep(stack.deployment.settings.redis_timeout + 3)
+            totals = status.totals(stack, replica)
+            if not totals or totals["mcp_replicas_redis_up"]:
+                raise SetupError(f"{replica.name} did not report losing Redis, so this drill showed nothing")
+            if _requests(stack, replica) == requests:
+                raise SetupError(f"No call reached {replica.name} while it had no Redis, so this drill showed nothing")
+            mark("reconnect")
+        recover(stack)
+        time.sleep(2)  # for it to serve calls again, and for what it sent during the cut to arrive
+
+
+def _requests(stack: Stack, replica: Process) -> int:
+    totals = status.totals(stack, replica)
+    return totals["mcp_replicas_calls_total"] + totals["mcp_replicas_refusals_total"]
+
+
+def _fill_redis(stack: Stack, mark: Mark) -> None:
+    """The limit is lowered below what Redis holds, which is the same to Redis as filling it, and takes no memory."""
+    primary = _primary(stack)
+    usual = high_availability.info(stack.runtime, primary, "memory").get("maxmemory")
+    if usual is None:
+        raise SetupError(f"{primary.name} does not say what its maxmemory is")
+    errors = _out_of_memory_errors(stack, primary)
+    try:
+        _set_maxmemory(stack, primary, "1")
+        mark("Redis is full")
+        time.sleep(stack.deployment.settings.redis_timeout + 2)
+        mark("room again")
+    finally:
+        _set_maxmemory(stack, primary, usual)
+    if _out_of_memory_errors(stack, primary) == errors:
+        raise SetupError("Redis refused no write, so this drill showed nothing")
+
+
+def _set_maxmemory(stack: Stack, node: Process, limit: str) -> None:
+    failure = f"Could not set the maxmemory of {node.name} to {limit}"
+    answer = run([*stack.runtime.redis_cli(node), "config", "set", "maxmemory", limit], failure).strip()
+    if answer != "OK":
+        raise SetupError(f"{failure}: {answer}")
+
+
+def _out_of_memory_errors(stack: Stack, node: Process) -> str | None:
+    return high_availability.info(stack.runtime, node, "errorstats").get("errorstat_OOM")
+
+
+FAULTS = {
+    "kill-worker": Fault(_kill_worker, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "kill-replica": Fault(_kill_replica, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "freeze-replica": Fault(_freeze_replica, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "freeze-replica-long": Fault(_freeze_replica_long, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "rollout": Fault(_roll_out, tolerance.nothing),
+    "scale": Fault(_scale, tolerance.nothing),
+    "restart-nginx": Fault(_restart_nginx, tolerance.any_call),
+    "kill-redis": Fault(_kill_redis, tolerance.calls_under_way, ["the bundled Redis"]),
+    "freeze-redis": Fault(_freeze_redis, tolerance.any_call, ["the bundled Redis"]),
+    "drop-replies": Fault(_drop_replies, tolerance.nothing, ["the bundled Redis"]),
+    "fill-redis": Fault(_fill_redis, tolerance.refused_writes, ["the bundled Redis"]),
+    "cut-redis": Fault(_cut_redis, tolerance.calls_that_cannot_be_handed_back, ["the bundled Redis", "two replicas"]),
+    "kill-primary": Fault(_kill_primary, tolerance.calls_under_way, ["HA=1"]),
+    "lose-disk": Fault(_lose_disk, tolerance.calls_under_way, ["HA=1"]),
+    "cut-network": Fault(_cut_network, tolerance.calls_that_cannot_move, ["Docker", "two replicas"]),
+}

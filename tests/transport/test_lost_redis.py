@@ -1,0 +1,104 @@
+"""Behind real nginx, one replica or all of them lose Redis."""
+
+import pytest
+
+from mcp_replicas.deploy.ports import free_port
+from mcp_replicas.deploy.programs import find
+from tests.support.caller import Caller
+from tests.support.docs import ROOT
+from tests.support.lossy_proxy import LossyProxy
+from tests.support.processes import Process, Replica, eventually
+from tests.support.rig import (
+    NOT_APPLIED,
+    at_once,
+    behind_nginx,
+    count,
+    failure,
+    get,
+    run,
+    session,
+    step,
+    steps,
+    together,
+)
+
+
+class Nginx(Process):
+    is_ready = Replica.is_ready
+
+    def __init__(self, folder, replicas):
+        self.base = f"http://127.0.0.1:{free_port()}"
+        env = {
+            "NGINX_BINARY": str(find("nginx")),
+            "RUN_DIR": str(folder / "nginx"),
+            "LISTEN": self.base.removeprefix("http://"),
+            "UPSTREAM": " ".join(f"127.0.0.1:{replica.port}" for replica in replicas),
+            "PROXY_SECRET_FILE": str(folder / "proxy-secret"),
+        }
+        super().__init__(["sh", ROOT / "nginx/start.sh"], folder / "nginx.log", env)
+
+
+@pytest.fixture(scope="module")
+def proxies(redis):
+    with LossyProxy(redis.port) as one, LossyProxy(redis.port) as two:
+        yield one, two
+
+
+@pytest.fixture(scope="module")
+def replicas(folder, proxies):
+    with together(*(behind_nginx(folder, proxy.url, profile="shared", redis_timeout=5) for proxy in proxies)) as both:
+        yield both
+
+
+@pytest.fixture(scope="module")
+def nginx(folder, replicas):
+    with Nginx(folder, replicas) as nginx:
+        yield nginx
+
+
+@pytest.fixture
+def url(nginx, replicas):
+    eventually(lambda: all(replica.is_ready() for replica in replicas))
+    return f"{nginx.base}/mcp"
+
+
+def until_lost(replica):
+    eventually(lambda: "Redis is unavailable: no answer" in replica.log.read_text())
+
+
+def test_calls_go_to_the_replica_that_still_has_redis(url, proxies, replicas, name, trail, background):
+    add = step("add", name)
+    with Caller(url) as modern, session(url) as legacy:
+        calls = [
+            lambda client=client, tool=tool: run(client, add, tool=tool)
+            for client in (modern, legacy)
+            for tool in ("replayable", "ordinary")
+        ]
+        half_done = [background(run, modern, add, trail.mark, trail.wait, add) for _ in range(4)]
+        trail.until_marked(4)
+        with proxies[0].silent():
+            trail.open()
+            at_once(*calls * 4)  # before the replica has noticed
+            assert all(call.result() for call in half_done)
+            until_lost(replicas[0])
+            at_once(*calls * 4)
+            for _ in range(4):
+                with session(url) as client:
+                    assert client.send("DELETE").status_code == 200
+            assert count(modern, name) == 4 * 2 + 32
+
+
+@pytest.mark.slow
+def test_when_all_have_lost_it_calls_wait_for_it_and_then_say_not_applied(
+    url, proxies, replicas, name, trail, background
+):
+    with Caller(url) as caller:
+        with proxies[0].silent(), proxies[1].silent():
+            for replica in replicas:
+                until_lost(replica)
+            assert get(url.replace("mcp", "readyz")).status_code == 503
+            assert failure(caller.call("replayable", steps(step("add", name)))) == NOT_APPLIED
+            assert run(caller, step("text", 1), tool="read_only") == ["x"]
+            waiting = background(run, caller, trail.mark, step("add", name))
+            trail.until_marked()
+        assert waiting.result() == [None, 1]

@@ -1,0 +1,144 @@
+import json
+import time
+from contextlib import ExitStack
+from xml.etree import ElementTree
+
+import pytest
+from starlette.responses import Response
+
+from mcp_replicas.errors import SetupError
+from mcp_replicas.verify.bench import fixed_rate, main, wrk
+from mcp_replicas.verify.bench.bench import Bench
+from mcp_replicas.verify.bench.chart import chart
+from mcp_replicas.verify.bench.client import final_count_checked
+from mcp_replicas.verify.bench.requests import CheckFailed, counter
+from mcp_replicas.verify.bench.results import MEMORY, NGINX_CPU, RATE, REDIS_CPU, REPLICA_CPU, Result
+from mcp_replicas.verify.bench.setups import OURS, TUNED
+from mcp_replicas.verify.bench.suites import sizing
+from mcp_replicas.verify.bench.targets import judge
+from mcp_replicas.verify.client.wire import Endpoint
+from mcp_replicas.verify.demo import servers
+
+COUNTED = '{"result":{"count":%d}}'
+
+
+@pytest.fixture
+def serve():
+    """Starts a server whose `answer` makes a response from the request's number. Gives its port."""
+
+    def start(answer):
+        numbers = iter(range(1, 10**9))
+
+        async def app(scope, receive, send):
+            if scope["type"] == "http":
+                await receive()
+                await answer(next(numbers))(scope, receive, send)
+
+        return Endpoint(stack.enter_context(servers.asgi(app))).address[1]
+
+    with ExitStack() as stack:
+        yield start
+
+
+def result_of(case, figure, ours, peer, suite="core"):
+    return Result(suite, case, "", {OURS.name: {figure: ours}, TUNED.name: {figure: peer}})
+
+
+@pytest.mark.parametrize(
+    ("result", "measured", "is_met"),
+    [
+        (result_of("modern", REPLICA_CPU, [100, 900, 90], [300, 300, 300]), 3, True),
+        (result_of("modern", REPLICA_CPU, [100], [290]), 2.9, False),
+        (result_of("modern", RATE, [2000], [1000]), 2, True),
+        (result_of("modern", RATE, [1000], [2000]), 0.5, False),
+        (result_of("prompt", REPLICA_CPU, [200], [100], suite="wide"), 0.5, False),
+        (result_of("idle-session", MEMORY, [2.1], [34]), 2.1, False),
+        (result_of("idle-session", MEMORY, [0.5], [34]), 0.5, True),
+    ],
+)
+def test_targets_are_judged_by_medians(result, measured, is_met):
+    [verdict] = judge([result])
+    assert (verdict.measured, verdict.is_met) == (measured, is_met)
+
+
+def test_contenders_take_turns_and_the_warm_up_is_not_recorded():
+    order = []
+
+    def contender(name):
+        return lambda _: order.append(name) or {RATE: len(order)}
+
+    bench = Bench("suite", runs=2, seconds=1)
+    bench.take_turns("case", "", lambda _: {name: contender(name) for name in "ab"})
+    assert "".join(order) == "ababba"
+    assert bench.results[0].runs == {"a": {RATE: [3, 6]}, "b": {RATE: [4, 5]}}
+
+
+def test_a_failed_check_leaves_no_figures():
+    def wrong(_):
+        raise CheckFailed("miscounted")
+
+    bench = Bench("suite", runs=1, seconds=1, warms_up=False)
+    bench.take_turns("case", "", lambda _: {"a": lambda _: {RATE: 1}, "b": wrong})
+    assert (bench.results[0].runs, bench.results[0].failure) == ({}, "b: miscounted")
+
+
+def test_sizing_takes_the_rate_of_one_replica_and_each_counts_own_overheads():
+    result = Result("sizing", "by-replicas", "")
+    for setup in sizing.SETUPS:
+        result.add(setup.name, {REPLICA_CPU: 100 * setup.replicas, REDIS_CPU: 2 * setup.replicas, NGINX_CPU: 25})
+    assert sizing.derive(result)[-1] == {"replicas": 8, "calls a second": 80_000, "Redis cores": 1.28, "nginx cores": 2}
+
+
+def test_the_charts_bars_are_in_proportion():
+    svg = ElementTree.fromstring(chart([result_of("modern", REPLICA_CPU, [100], [400])]))
+    _, ours, peer = (float(rect.get("width")) for rect in svg.findall("{*}rect"))
+    assert peer == 4 * ours
+
+
+def test_a_stall_counts_against_every_call_that_fell_due_during_it(serve, monkeypatch):
+    def answer(number):
+        time.sleep(0.3 if number == 1 else 0)
+        return Response(COUNTED % number)
+
+    monkeypatch.setattr(fixed_rate, "CONNECTIONS", 1)
+    latencies = fixed_rate.latencies(serve(answer), counter(), rate=100, seconds=0.1)
+    assert len(latencies) == 10
+    assert min(latencies) > 0.2
+
+
+def test_a_missing_wrk_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SetupError, match="needs wrk"):
+        main(["core"], 1, 1, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "wrong",
+    [Response(COUNTED % 0, 500), Response('{"result":{"count":0,"isError":true}}'), Response('{"result":{}}')],
+)
+def test_one_wrong_answer_fails_a_load(serve, wrong):
+    port = serve(lambda number: wrong if number == 50 else Response(COUNTED % number))
+    with pytest.raises(CheckFailed, match="wrong answer"):
+        wrk.load(port, [counter()], seconds=20, most=100)
+
+
+@pytest.mark.slow
+def test_one_call_counted_twice_fails_a_load(serve):
+    port = serve(lambda number: Response(COUNTED % (number + (number >= 50))))
+    with (
+        pytest.raises(CheckFailed, match="100 calls succeeded, but the count rose by 101"),
+        final_count_checked(port, counter()) as successes,
+    ):
+        successes.append(wrk.load(port, [counter()], seconds=20, most=100)[0])
+
+
+@pytest.mark.slow
+def test_a_short_run_writes_every_report(tmp_path):
+    assert main(["core"], runs=2, seconds=0.2, out=tmp_path, only="claimed") == 0
+    report = json.loads((tmp_path / "bench.json").read_text())
+    [result] = report["results"]
+    assert {name: len(runs[REPLICA_CPU]) for name, runs in result["runs"].items()} == {OURS.name: 2, TUNED.name: 2}
+    assert [target["case"] for target in report["targets"]] == ["claimed"]
+    assert TUNED.name in (tmp_path / "bench.txt").read_text("utf-8")
+    assert TUNED.name in (tmp_path / "bench.svg").read_text("utf-8")

@@ -1,0 +1,401 @@
+import json
+import socket
+import ssl
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Annotated
+from urllib.request import urlopen
+
+import psutil
+import pytest
+import trustme
+from mcp.server import MCPServer
+from pydantic import Field
+
+from mcp_replicas.deploy.ports import free_port
+from mcp_replicas.errors import SetupError
+from mcp_replicas.verify.checker.history import (
+    ADD,
+    CONFIRMED_ADD,
+    COUNTER_ADDS,
+    ORDER_TOOLS,
+    READ,
+    SESSION_ADD,
+    STORED_ADD,
+    Call,
+    History,
+)
+from mcp_replicas.verify.client.answers import Attempt, CallError, count_in
+from mcp_replicas.verify.client.legacy import LegacyClient
+from mcp_replicas.verify.client.modern import ModernClient
+from mcp_replicas.verify.client.sse import EventStream
+from mcp_replicas.verify.client.wire import Endpoint
+from mcp_replicas.verify.demo import servers
+from mcp_replicas.verify.load.caller import Caller
+from mcp_replicas.verify.load.load import generate_load
+from mcp_replicas.verify.load.run import Plan, run
+from mcp_replicas.verify.load.survey import survey
+from mcp_replicas.verify.load.workload import Workload
+from mcp_replicas.verify.reports.report import write_report
+from mcp_replicas.verify.reports.result import judge
+
+TOKEN = "a-very-secret-token"
+AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
+COUNTED = {"result": {"content": [], "structuredContent": {"count": 7}}}
+
+
+@pytest.fixture(scope="module")
+def sticky():
+    with servers.replica("one", profile="sticky", tokens=TOKEN) as url:
+        yield url
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def reports_in(folder):
+    (data,) = folder.glob("*.json")
+    return json.loads(data.read_text())["runs"][0], data.with_suffix(".html").read_text()
+
+
+# Whole runs
+
+
+def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky):
+    plan = Plan(sticky, users=6, workers=2, replicas=("one",), profile="sticky", headers=AUTHORIZED)
+    tools = (ADD, READ, CONFIRMED_ADD, STORED_ADD, *ORDER_TOOLS)
+    everything = {(era, tool) for era in ("modern", "legacy") for tool in tools}
+    everything.add(("legacy", SESSION_ADD))
+    with generate_load(plan) as load:
+        wait_until(lambda: {(call.era, call.tool) for call in load.calls_so_far()} == everything)
+        locusts = [child for child in psutil.Process().children() if "mcp_replicas.verify.load.swarm" in child.cmdline()]
+        assert len(locusts) == 3
+        assert TOKEN not in str([(child.cmdline(), child.environ()) for child in locusts])
+    verdict = judge(plan, load.history).verdict
+    assert (verdict.violations, verdict.unverified) == ([], ())
+    assert load.history.final == sum(call.tool in COUNTER_ADDS for call in load.history.calls)
+    assert all(call.under_way for call in load.history.calls if call.tool == CONFIRMED_ADD)
+    assert not any(child.is_running() for child in locusts)
+    last_calls = {call.order: call for call in sorted(load.history.calls, key=lambda call: call.start) if call.order}
+    assert {(call.tool, call.value) for call in last_calls.values()} == {("read_order", 0)}  # none is left behind
+
+
+def test_the_web_uis_stop_button_ends_the_run_in_a_verdict_that_shows_no_secret(sticky, tmp_path, capsys, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("LOCUST_WEB_PORT", str(port))
+
+    def has_calls():
+        with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/stats/requests") as answer:
+            return json.load(answer)["stats"][-1]["num_requests"] > 0
+
+    def press_stop():
+        wait_until(has_calls)
+        with suppress(OSError):  # Locust may exit before it has answered
+            urlopen(f"http://127.0.0.1:{port}/stop", data=b"").close()
+
+    presser = threading.Thread(target=press_stop)
+    presser.start()
+    code = run(Plan(f"{sticky}?key={TOKEN}", users=2, duration=40, headers=AUTHORIZED, web=True, out=tmp_path))
+    presser.join()
+    printed = capsys.readouterr().out
+    report, page = reports_in(tmp_path)
+    assert code == 0
+    assert "PASS: the counts are consistent" in printed
+    assert report["figures"]["seconds"] < 30
+    assert TOKEN not in printed + json.dumps(report) + page
+
+
+def test_a_count_in_each_replicas_memory_fails_with_examples(tmp_path, capsys):
+    server = MCPServer("naive", log_level="WARNING")
+    counts = [0, 0]
+
+    @server.tool()
+    async def counter(name: str) -> dict[str, int]:
+        counts.reverse()
+        counts[0] += 1
+        return {"count": counts[0]}
+
+    @server.tool()
+    async def read_counter(name: str) -> dict[str, int]:
+        return {"count": counts[0]}
+
+    with servers.asgi(server.streamable_http_app(stateless_http=True)) as url:
+        assert run(Plan(url, users=4, duration=0.3, out=tmp_path)) == 1
+    report, page = reports_in(tmp_path)
+    assert report["figures"]["ok"] == report["figures"]["calls"]
+    assert report["verdict"]["lost"] == counts[1]
+    assert "got 1, as did counter" in capsys.readouterr().out
+    assert "Values given again: " in page
+
+
+def test_any_tool_is_loaded_and_no_call_or_session_is_left_behind(tmp_path, capsys):
+    server = MCPServer("stock", log_level="WARNING")
+    regions, opened, deleted = [], set(), set()
+
+    @server.tool()
+    def search(region: Annotated[str, Field(json_schema_extra={"x-mcp-header": "Region"})]) -> str:
+        regions.append(region)
+        time.sleep(0.1)
+        return "found"
+
+    app = server.streamable_http_app()
+
+    async def watched(scope, receive, send):
+        if session := dict(scope.get("headers", [])).get(b"mcp-session-id"):
+            (deleted if scope["method"] == "DELETE" else opened).add(session)
+        await app(scope, receive, send)
+
+    with servers.asgi(watched) as url:
+        assert run(Plan(url, users=4, duration=0.1, tool="search", arguments={"region": "Zürich"}, out=tmp_path)) == 0
+        with pytest.raises(SetupError, match=r"has no tool 'counter'.* It has: search"):
+            run(Plan(url, out=tmp_path))
+    figures = reports_in(tmp_path)[0]["figures"]
+    assert regions == ["Zürich"] * figures["ok"]
+    assert set(figures["tools"]) == {"search, legacy", "search, modern"}
+    assert opened == deleted != set()
+    assert "not verified  whether effects were lost" in capsys.readouterr().out
+
+
+# Before any load
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"headers": {}}, "HTTP 401.*Authorization header"),
+        ({"headers": AUTHORIZED | {"Host": "unlisted.test"}}, "HTTP 421.*allowed hosts"),
+        ({"headers": {"Authorization": f"{TOKEN}\r\nX: y"}}, "character that HTTP does not allow"),
+        ({"tool": "absent"}, "no tool 'absent'"),
+        ({"url": "127.0.0.1/mcp"}, "must look like"),
+        ({"url": f"http://me:{TOKEN}@127.0.0.1/mcp"}, "holds credentials"),
+        ({"users": 0}, "at least one user"),
+        ({"duration": float("inf")}, "positive number of seconds"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_with_its_cause(sticky, tmp_path, fields, cause):
+    with pytest.raises(SetupError, match=cause) as raised:
+        run(Plan(**{"url": sticky, "headers": AUTHORIZED, "out": tmp_path, **fields}))
+    assert TOKEN not in str(raised.value)
+    assert "unlisted.test" not in str(raised.value)
+
+
+def test_a_refused_connection_stops_a_run_and_fails_a_call():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/mcp"
+        with pytest.raises(SetupError, match=r"could not connect.*refused"):
+            survey(Plan(url))
+        assert failure_of(ModernClient(Endpoint(url)))[0].outcome == "failed"
+
+
+def test_a_server_with_only_some_of_the_tools_is_loaded_with_those_that_can_be_checked(tmp_path, capsys):
+    server = MCPServer("partial", log_level="WARNING")
+    counts = []
+
+    @server.tool()
+    async def counter(name: str) -> dict[str, int]:
+        counts.append(name)
+        return {"count": len(counts)}
+
+    @server.tool()
+    async def read_counter(name: str) -> dict[str, int]:
+        return {"count": len(counts)}
+
+    @server.tool()
+    async def place_order(name: str) -> dict[str, int]:
+        raise AssertionError("nothing could read this order back")
+
+    with servers.asgi(server.streamable_http_app(stateless_http=True)) as url:
+        assert run(Plan(url, users=2, duration=0.3, out=tmp_path)) == 0
+    assert "not verified  Store" in capsys.readouterr().out
+
+
+def test_each_run_has_a_counter_of_its_own(sticky):
+    plan = Plan(sticky, headers=AUTHORIZED)
+    assert survey(plan).arguments != survey(plan).arguments
+
+
+# How answers are recorded, against a server that misbehaves to order
+
+
+@contextmanager
+def scripted(*answers, tls=None):
+    """Answer the nth request with the nth function's bytes, and then hang up unless they are whole."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def answer(self):
+            message = json.loads(self.rfile.read(int(self.headers["content-length"])) or "{}")
+            requests.append((self.command, self.headers))
+            data = answers[len(requests) - 1](message.get("id"))
+            if data is None:
+                self.rfile.read()  # silence, until the client gives up
+            self.wfile.write(data or b"")
+            self.close_connection = b"content-length" not in (data or b"")
+
+        do_POST = do_GET = do_DELETE = answer
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/mcp", requests
+        finally:
+            server.shutdown()
+
+
+def whole(status, message=None, *, headers="", padding=""):
+    def answer(request_id):
+        body = padding + (json.dumps({"id": request_id, **message}) if message else "")
+        return f"HTTP/1.1 {status} X\r\n{headers}content-length: {len(body)}\r\n\r\n{body}".encode()
+
+    return answer
+
+
+def cut_stream(events):
+    head = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+    return lambda _: f"{head}{len(events):x}\r\n{events}\r\n".encode()
+
+
+def error(outcome):
+    return {"error": {"code": -1, "message": "no", "data": {"outcome": outcome}}}
+
+
+def hang_up(_):
+    return b""
+
+
+def silence(_):
+    return None
+
+
+HANDSHAKE = (whole(200, {"result": {}}, headers="mcp-session-id: abc\r\n"), whole(202))
+RESUMABLE = cut_stream("id: 5\nretry: 1\ndata:\n\nid: 6\ndata: {")
+
+
+def failure_of(client, timeout=10):
+    attempt = Attempt(timeout)
+    with client, pytest.raises(CallError) as raised:
+        client.open(Attempt())
+        count_in(client.call(attempt, ADD, {}))
+    return raised.value, attempt
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome", "under_way"),
+    [
+        (whole(200, error("not_applied")), "failed", False),
+        (whole(503, error("not_applied")), "failed", False),
+        (whole(429), "failed", False),
+        (whole(409, error("unknown")), "unknown", False),
+        (whole(200, error(None)), "unknown", False),
+        (whole(502, padding="<html>"), "unknown", False),
+        (whole(200), "unknown", False),
+        (whole(200, COUNTED | {"id": "another"}), "unknown", False),
+        (whole(200, {"result": COUNTED["result"] | {"isError": True}}), "unknown", False),
+        (whole(200, {"result": {"content": []}}), "unknown", False),
+        (lambda _: b"not HTTP", "unknown", False),
+        (whole(200, error("unknown"), padding=" "), "unknown", True),
+        (cut_stream(": heartbeat\n\n"), "unknown", True),
+    ],
+)
+def test_an_answer_without_a_count_is_failed_only_where_that_is_certain(answer, outcome, under_way):
+    with scripted(answer) as (url, _):
+        failure, attempt = failure_of(ModernClient(Endpoint(url)))
+    assert (failure.outcome, attempt.under_way, failure.hung) == (outcome, under_way, False)
+
+
+def test_a_call_cut_on_a_reused_connection_is_not_sent_again():
+    with scripted(whole(200, COUNTED), hang_up, whole(200, COUNTED)) as (url, requests):
+        client = ModernClient(Endpoint(url))
+        assert count_in(client.call(Attempt(), ADD, {})) == 7
+        assert failure_of(client)[0].outcome == "unknown"
+    assert len(requests) == 2
+
+
+def test_a_cut_stream_is_resumed_from_its_last_whole_event():
+    rest = cut_stream(f"id: 6\ndata: {json.dumps({'id': 2, **COUNTED})}\n\n")
+    with scripted(*HANDSHAKE, RESUMABLE, whole(502), rest, whole(200)) as (url, requests):
+        with LegacyClient(Endpoint(url)) as client:
+            client.open(Attempt())
+            assert count_in(client.call(Attempt(), ADD, {})) == 7
+        sent = [(method, headers["last-event-id"]) for method, headers in requests[2:]]
+    assert sent == [("POST", None), ("GET", "5"), ("GET", "5"), ("DELETE", None)]
+
+
+@pytest.mark.parametrize(
+    ("then", "lost_session"),
+    [([whole(400), whole(400), whole(200)], False), ([whole(404)], True)],
+)
+def test_a_stream_that_cannot_be_resumed_is_unknown_whatever_the_status(then, lost_session):
+    with scripted(*HANDSHAKE, RESUMABLE, *then) as (url, requests):
+        failure, attempt = failure_of(LegacyClient(Endpoint(url)))
+    assert (failure.outcome, failure.hung, attempt.lost_session) == ("unknown", False, lost_session)
+    assert len(requests) == 3 + len(then)
+
+
+def test_silence_on_a_resumed_stream_is_a_hang():
+    with scripted(*HANDSHAKE, RESUMABLE, silence, whole(200)) as (url, _):
+        failure, attempt = failure_of(LegacyClient(Endpoint(url)), timeout=0.5)
+    assert (failure.outcome, failure.hung, attempt.under_way) == ("unknown", True, True)
+
+
+def test_a_lost_session_is_recorded_and_replaced():
+    with scripted(*HANDSHAKE, whole(404), *HANDSHAKE, whole(200, COUNTED), whole(200)) as (url, _):
+        caller = Caller(Workload(url, {}, None, ["legacy"], {}), LegacyClient(Endpoint(url)))
+        lost, fresh, farewell = caller.step(), caller.step(), caller.leave()
+    assert (lost.outcome, lost.lost_session) == ("failed", True)
+    assert (fresh.outcome, fresh.value, farewell) == ("ok", 7, None)
+    assert len({lost.session, fresh.session, "abc"}) == 3
+
+
+def test_https_is_trusted_only_with_the_ca_file(tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with scripted(whole(200, COUNTED), whole(200, COUNTED), tls=tls) as (url, _):
+        with pytest.raises(SetupError, match="certificate verify failed"):
+            survey(Plan(url))
+        with ModernClient(Endpoint(url, ca_file=tmp_path / "ca.pem")) as client:
+            assert [count_in(client.call(Attempt(), ADD, {})) for _ in range(2)] == [7, 7]
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+def test_events_parse_the_same_wherever_the_stream_is_split(ending):
+    text = b": hi\n\nid: 1\ndata: a\ndata:b\n\ndata: c\n\nid: 2\ndata: cut".replace(b"\n", ending)
+    for split in range(1, len(text)):
+        stream = EventStream()
+        assert list(stream.read([text[:split], text[split:]])) == [b"a\nb", b"c"]
+        assert stream.last_id == "1"
+
+
+# Reports
+
+
+def test_a_report_holds_several_runs_with_their_marks_and_escapes_what_servers_say(tmp_path):
+    calls = [
+        Call(ADD, "ok", 100.0, 100.01, 1, "<script>a"),
+        Call(ADD, "unknown", 100.5, 102.5, under_way=True, error="<script>b"),
+        Call(ADD, "ok", 103.0, 103.01, 2, "b"),
+    ]
+    plan = Plan("http://127.0.0.1/mcp", faults=True)
+    killed = judge(plan, History(calls, 2), title="Kill", marks=[(100.5, "kill <b>")])
+    empty = judge(plan, History([]), title="Empty")
+    page, data = write_report([killed, empty], tmp_path, summary=[{"drill": "Kill", "errors seen": 1}])
+    html = page.read_text()
+    assert killed.marks == ((0.5, "kill <b>"),)
+    assert killed.figures.longest_stall_ms == pytest.approx(3000)
+    assert (killed.figures.plain_errors, killed.figures.under_way_errors) == (0, 1)
+    assert "kill &lt;b&gt;</text>" in html
+    assert "<th>errors seen</th>" in html
+    assert not any(outside in html for outside in ("<script", "<link", "src=", "url("))
+    assert [run["passed"] for run in json.loads(data.read_text())["runs"]] == [True, False]
