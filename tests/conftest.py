@@ -13,6 +13,8 @@ from tests.support.stack import require  # noqa: E402
 def runtime(request):
     require(request.param)
     return request.param
+
+
 from tests.support.rig import WORKSHOP, Trail, behind_nginx, together, unique  # noqa: E402
 
 

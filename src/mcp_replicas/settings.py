@@ -4,7 +4,7 @@ import socket
 from collections.abc import Mapping
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AnyHttpUrl,
@@ -24,8 +24,22 @@ from .errors import SetupError
 
 PREFIX = "MCP_REPLICAS_"
 
-Profile = Literal["stateless", "sticky", "shared", "naive"]
-PROFILES: tuple[Profile, ...] = get_args(Profile)
+ProfileName = Literal["stateless", "sticky", "shared", "naive"]
+
+
+class Profile(NamedTuple):
+    """A profile says where legacy clients' sessions live, if anywhere, and whether replicas share any state."""
+
+    sessions: Literal["memory", "redis"] | None
+    shares_state: bool
+
+
+PROFILES: dict[ProfileName, Profile] = {
+    "stateless": Profile(sessions=None, shares_state=True),
+    "sticky": Profile(sessions="memory", shares_state=True),
+    "shared": Profile(sessions="redis", shares_state=True),
+    "naive": Profile(sessions=None, shares_state=False),
+}
 
 
 def _split(value: Any) -> Any:
@@ -39,7 +53,9 @@ _Token = Annotated[SecretStr, Field(min_length=1)]
 
 
 class Settings(BaseModel, frozen=True, allow_inf_nan=False):
-    profile: Annotated[Profile, _Lower] = "stateless"
+    """A replica's settings, valid singly and together. Each field is the variable `MCP_REPLICAS_<FIELD>`."""
+
+    profile: Annotated[ProfileName, _Lower] = "stateless"
     name: _Name = "default"
     replica: _Name = Field(default_factory=socket.gethostname)
     workers: PositiveInt = 1
@@ -96,7 +112,7 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        if self.profile == "sticky" and self.workers > 1:
+        if self.session_store == "memory" and self.workers > 1:
             raise ValueError(f"the sticky profile keeps sessions in one process: {PREFIX}WORKERS must be 1")
         if self.record_seconds <= 4 * self.replica_timeout:
             raise ValueError(
@@ -110,7 +126,16 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
         return self
 
     @property
+    def session_store(self) -> Literal["memory", "redis"] | None:
+        return PROFILES[self.profile].sessions
+
+    @property
+    def shares_state(self) -> bool:
+        return PROFILES[self.profile].shares_state
+
+    @property
     def heartbeat(self) -> float:
+        """Seconds between a slow call's signs of life: the bytes sent to nginx, and the renewals of its lease."""
         return min(self.replica_timeout, self.session_idle) / 3
 
     @property
@@ -119,7 +144,7 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def uses_redis(self) -> bool:
-        return self.redis_url is not None and self.profile != "naive"
+        return self.redis_url is not None and self.shares_state
 
 
 def is_loopback(host: str) -> bool:

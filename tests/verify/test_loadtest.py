@@ -74,7 +74,9 @@ def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky):
     everything.add(("legacy", SESSION_ADD))
     with generate_load(plan) as load:
         wait_until(lambda: {(call.era, call.tool) for call in load.calls_so_far()} == everything)
-        locusts = [child for child in psutil.Process().children() if "mcp_replicas.verify.load.swarm" in child.cmdline()]
+        locusts = [
+            child for child in psutil.Process().children() if "mcp_replicas.verify.load.swarm" in child.cmdline()
+        ]
         assert len(locusts) == 3
         assert TOKEN not in str([(child.cmdline(), child.environ()) for child in locusts])
     verdict = judge(plan, load.history).verdict

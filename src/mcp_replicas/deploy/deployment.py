@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel, ValidationError
 
 from ..errors import SetupError
-from ..settings import PREFIX, Profile, Settings, bracketed, is_loopback
+from ..settings import PREFIX, ProfileName, Settings, bracketed, is_loopback
 from . import env_file
 from .project import Project
 from .remembered import PROFILE, settings_in
@@ -31,7 +31,7 @@ class Deployment(BaseModel):
     folder: Path
     runtime: RuntimeName
     project: Project
-    profile: Profile = "stateless"
+    profile: ProfileName = "stateless"
     replicas: int = 3
     port: int = 8931
     ha: bool = False

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import SetupError
-from ..settings import Profile
+from ..settings import ProfileName
 from . import assets, compose_project, docker, remembered
 from .deployment import Deployment, RuntimeName
 from .project import Project
@@ -17,7 +17,7 @@ class Request:
     """What `up` was told. None means that it was not told."""
 
     app: str | None
-    profile: Profile | None
+    profile: ProfileName | None
     runtime: RuntimeName | None
     replicas: int | None
     port: int | None
@@ -75,7 +75,7 @@ def for_rollout(running: Deployment, unset: Collection[str]) -> Deployment:
 
 
 def _with_settings(
-    base: Deployment, last: Deployment | None, profile: Profile | None, unset: Collection[str]
+    base: Deployment, last: Deployment | None, profile: ProfileName | None, unset: Collection[str]
 ) -> Deployment:
     unset = remembered.full_names(unset)
     given = remembered.shell_settings() | ({remembered.PROFILE: profile} if profile else {})

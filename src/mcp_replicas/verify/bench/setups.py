@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from ...settings import Profile
+from ...settings import ProfileName
 
 VARIABLE = "BENCH_SETUP"
 TOKEN = "benchmark-token"
@@ -16,7 +16,7 @@ class Setup(BaseModel, frozen=True):
     app: Literal["ours", "sdk", "fastmcp", "floor"]
     is_tuned: bool = True
     has_our_gc: bool = False
-    profile: Profile = "stateless"
+    profile: ProfileName = "stateless"
     """With any other, a peer keeps sessions in its memory."""
     replicas: int = 1
     tools: int = 10
