@@ -16,7 +16,7 @@ from mcp_replicas.verify.bench.results import MEMORY, NGINX_CPU, RATE, REDIS_CPU
 from mcp_replicas.verify.bench.setups import OURS, TUNED
 from mcp_replicas.verify.bench.suites import sizing
 from mcp_replicas.verify.bench.targets import judge
-from mcp_replicas.verify.client.wire import Endpoint
+from mcp_replicas.verify.client.target import Target
 from mcp_replicas.verify.demo import servers
 
 COUNTED = '{"result":{"count":%d}}'
@@ -34,7 +34,7 @@ def serve():
                 await receive()
                 await answer(next(numbers))(scope, receive, send)
 
-        return Endpoint(stack.enter_context(servers.asgi(app))).address[1]
+        return Target(stack.enter_context(servers.asgi(app))).url.port
 
     with ExitStack() as stack:
         yield start

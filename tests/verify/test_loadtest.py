@@ -27,11 +27,10 @@ from mcp_replicas.verify.checker.history import (
     Call,
     History,
 )
-from mcp_replicas.verify.client.answers import Attempt, CallError, count_in
-from mcp_replicas.verify.client.legacy import LegacyClient
-from mcp_replicas.verify.client.modern import ModernClient
-from mcp_replicas.verify.client.sse import EventStream
-from mcp_replicas.verify.client.wire import Endpoint
+from mcp_replicas.verify.client.answers import CallError, count_in
+from mcp_replicas.verify.client.blocking import McpClient
+from mcp_replicas.verify.client.sse import SseParser
+from mcp_replicas.verify.client.target import Target
 from mcp_replicas.verify.demo import servers
 from mcp_replicas.verify.load.caller import Caller
 from mcp_replicas.verify.load.load import generate_load
@@ -193,7 +192,7 @@ def test_a_refused_connection_stops_a_run_and_fails_a_call():
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}/mcp"
         with pytest.raises(SetupError, match=r"could not connect.*refused"):
             survey(Plan(url))
-        assert failure_of(ModernClient(Endpoint(url)))[0].outcome == "failed"
+        assert failure_of(McpClient(Target(url)))[0].outcome == "failed"
 
 
 def test_a_server_with_only_some_of_the_tools_is_loaded_with_those_that_can_be_checked(tmp_path, capsys):
@@ -285,11 +284,14 @@ RESUMABLE = cut_stream("id: 5\nretry: 1\ndata:\n\nid: 6\ndata: {")
 
 
 def failure_of(client, timeout=10):
-    attempt = Attempt(timeout)
     with client, pytest.raises(CallError) as raised:
-        client.open(Attempt())
-        count_in(client.call(attempt, ADD, {}))
-    return raised.value, attempt
+        client.open()
+        client.timeout = timeout
+        try:
+            count_in(client.call(ADD, {}))
+        finally:
+            trace = client.trace
+    return raised.value, trace
 
 
 @pytest.mark.parametrize(
@@ -312,14 +314,14 @@ def failure_of(client, timeout=10):
 )
 def test_an_answer_without_a_count_is_failed_only_where_that_is_certain(answer, outcome, under_way):
     with scripted(answer) as (url, _):
-        failure, attempt = failure_of(ModernClient(Endpoint(url)))
-    assert (failure.outcome, attempt.under_way, failure.hung) == (outcome, under_way, False)
+        failure, trace = failure_of(McpClient(Target(url)))
+    assert (failure.outcome, trace.under_way, failure.hung) == (outcome, under_way, False)
 
 
 def test_a_call_cut_on_a_reused_connection_is_not_sent_again():
     with scripted(whole(200, COUNTED), hang_up, whole(200, COUNTED)) as (url, requests):
-        client = ModernClient(Endpoint(url))
-        assert count_in(client.call(Attempt(), ADD, {})) == 7
+        client = McpClient(Target(url))
+        assert count_in(client.call(ADD, {})) == 7
         assert failure_of(client)[0].outcome == "unknown"
     assert len(requests) == 2
 
@@ -327,9 +329,9 @@ def test_a_call_cut_on_a_reused_connection_is_not_sent_again():
 def test_a_cut_stream_is_resumed_from_its_last_whole_event():
     rest = cut_stream(f"id: 6\ndata: {json.dumps({'id': 2, **COUNTED})}\n\n")
     with scripted(*HANDSHAKE, RESUMABLE, whole(502), rest, whole(200)) as (url, requests):
-        with LegacyClient(Endpoint(url)) as client:
-            client.open(Attempt())
-            assert count_in(client.call(Attempt(), ADD, {})) == 7
+        with McpClient(Target(url), "legacy") as client:
+            client.open()
+            assert count_in(client.call(ADD, {})) == 7
         sent = [(method, headers["last-event-id"]) for method, headers in requests[2:]]
     assert sent == [("POST", None), ("GET", "5"), ("GET", "5"), ("DELETE", None)]
 
@@ -340,20 +342,20 @@ def test_a_cut_stream_is_resumed_from_its_last_whole_event():
 )
 def test_a_stream_that_cannot_be_resumed_is_unknown_whatever_the_status(then, lost_session):
     with scripted(*HANDSHAKE, RESUMABLE, *then) as (url, requests):
-        failure, attempt = failure_of(LegacyClient(Endpoint(url)))
-    assert (failure.outcome, failure.hung, attempt.lost_session) == ("unknown", False, lost_session)
+        failure, trace = failure_of(McpClient(Target(url), "legacy"))
+    assert (failure.outcome, failure.hung, trace.lost_session) == ("unknown", False, lost_session)
     assert len(requests) == 3 + len(then)
 
 
 def test_silence_on_a_resumed_stream_is_a_hang():
     with scripted(*HANDSHAKE, RESUMABLE, silence, whole(200)) as (url, _):
-        failure, attempt = failure_of(LegacyClient(Endpoint(url)), timeout=0.5)
-    assert (failure.outcome, failure.hung, attempt.under_way) == ("unknown", True, True)
+        failure, trace = failure_of(McpClient(Target(url), "legacy"), timeout=0.5)
+    assert (failure.outcome, failure.hung, trace.under_way) == ("unknown", True, True)
 
 
 def test_a_lost_session_is_recorded_and_replaced():
     with scripted(*HANDSHAKE, whole(404), *HANDSHAKE, whole(200, COUNTED), whole(200)) as (url, _):
-        caller = Caller(Workload(url, {}, None, ["legacy"], {}), LegacyClient(Endpoint(url)))
+        caller = Caller(Workload(url, {}, None, ["legacy"], {}), McpClient(Target(url), "legacy"))
         lost, fresh, farewell = caller.step(), caller.step(), caller.leave()
     assert (lost.outcome, lost.lost_session) == ("failed", True)
     assert (fresh.outcome, fresh.value, farewell) == ("ok", 7, None)
@@ -367,15 +369,15 @@ def test_https_is_trusted_only_with_the_ca_file(tmp_path):
     with scripted(whole(200, COUNTED), whole(200, COUNTED), tls=tls) as (url, _):
         with pytest.raises(SetupError, match="certificate verify failed"):
             survey(Plan(url))
-        with ModernClient(Endpoint(url, ca_file=tmp_path / "ca.pem")) as client:
-            assert [count_in(client.call(Attempt(), ADD, {})) for _ in range(2)] == [7, 7]
+        with McpClient(Target(url, ca_file=tmp_path / "ca.pem")) as client:
+            assert [count_in(client.call(ADD, {})) for _ in range(2)] == [7, 7]
 
 
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
 def test_events_parse_the_same_wherever_the_stream_is_split(ending):
     text = b": hi\n\nid: 1\ndata: a\ndata:b\n\ndata: c\n\nid: 2\ndata: cut".replace(b"\n", ending)
     for split in range(1, len(text)):
-        stream = EventStream()
+        stream = SseParser()
         assert list(stream.read([text[:split], text[split:]])) == [b"a\nb", b"c"]
         assert stream.last_id == "1"
 

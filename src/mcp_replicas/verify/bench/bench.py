@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from ..client.wire import NotSent
+from ..client.blocking_http import NotSent
 from .deployment import Deployment, deploy
 from .measures import Measure, Preparation
 from .requests import CheckFailed

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from ..client.wire import Connection, Endpoint, Response
+from ..client.blocking_http import HttpConnection, HttpResponse
+from ..client.target import Target
 from .requests import INITIALIZE, INITIALIZED, CheckFailed, Request
 
 TIMEOUT_SECONDS = 300  # also for the whole life of a stream
@@ -13,12 +14,12 @@ TIMEOUT_SECONDS = 300  # also for the whole life of a stream
 
 class Client:
     def __init__(self, port: int) -> None:
-        self._connection = Connection(Endpoint(f"http://127.0.0.1:{port}/mcp"))
+        self._connection = HttpConnection(Target(f"http://127.0.0.1:{port}/mcp"))
 
-    def send(self, method: str, headers: dict[str, str], body: bytes = b"") -> Response:
+    def send(self, method: str, headers: dict[str, str], body: bytes = b"") -> HttpResponse:
         return self._connection.send(method, headers, body, time.monotonic() + TIMEOUT_SECONDS)
 
-    def post(self, request: Request) -> Response:
+    def post(self, request: Request) -> HttpResponse:
         return self.send("POST", request.headers, request.body)
 
     def call(self, request: Request) -> tuple[dict[str, str], bytes]:

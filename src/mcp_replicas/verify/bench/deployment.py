@@ -17,7 +17,8 @@ from ...deploy.ports import free_port
 from ...deploy.programs import find
 from ...deploy.runtime import run
 from ...server.serve import KEEP_ALIVE
-from ..client.wire import Connection, Endpoint, NotSent
+from ..client.blocking_http import HttpConnection, NotSent
+from ..client.target import Target
 from ..demo.servers import WAIT_SECONDS, accepts, answers_ready, process
 from .setups import TOKEN, VARIABLE, Setup
 
@@ -115,7 +116,7 @@ def env(**variables: object) -> list[str]:
 def answers(port: int) -> bool:
     """With any status. gunicorn accepts connections before its worker has loaded the app."""
     try:
-        with closing(Connection(Endpoint(f"http://127.0.0.1:{port}/"))) as connection:
+        with closing(HttpConnection(Target(f"http://127.0.0.1:{port}/"))) as connection:
             connection.send("GET", {}, b"", time.monotonic() + WAIT_SECONDS)
     except (NotSent, OSError):
         return False

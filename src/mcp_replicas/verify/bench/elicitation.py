@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from ..client.client import CONFIRMATION
-from ..client.sse import EventStream
+from ..client.protocol import CONFIRMATION
+from ..client.sse import SseParser
 from .client import Client, final_count_checked, open_sessions
 from .deployment import Deployment
 from .measures import Measure, cost
@@ -50,7 +50,7 @@ def confirm_until(deadline: float, port: int, call: Request) -> list[bool]:
 def confirm(caller: Client, answerer: Client, call: Request) -> bool:
     """Whether the answer reached another replica than the call."""
     response = caller.post(call)
-    events = EventStream().read(response.chunks())
+    events = SseParser().read(response.chunks())
     question = json.loads(next(events, b"{}"))
     if question.get("method") != "elicitation/create":
         raise CheckFailed(f"expected a question, but got {response.status} {question}")

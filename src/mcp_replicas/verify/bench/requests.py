@@ -4,10 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ..client.answers import Json
-from ..client.client import CLIENT_INFO
-from ..client.legacy import HANDSHAKE, LEGACY_VERSION
-from ..client.modern import MODERN_VERSION
+from ..client.protocol import LEGACY, MODERN, Conversation, Json
 from .setups import TOKEN
 
 CAPABILITIES: Json = {"elicitation": {"form": {}}}
@@ -40,7 +37,7 @@ class Request:
             "content-type": "application/json",
             "accept": "application/json, text/event-stream",
             "authorization": f"Bearer {TOKEN}",
-            "mcp-protocol-version": MODERN_VERSION if self.is_modern else LEGACY_VERSION,
+            "mcp-protocol-version": MODERN if self.is_modern else LEGACY,
             "mcp-session-id": self.session,
         }
         if self.is_modern:
@@ -52,8 +49,8 @@ class Request:
         params = self.params
         if self.is_modern:
             envelope = {
-                "io.modelcontextprotocol/protocolVersion": MODERN_VERSION,
-                "io.modelcontextprotocol/clientInfo": CLIENT_INFO,
+                "io.modelcontextprotocol/protocolVersion": MODERN,
+                "io.modelcontextprotocol/clientInfo": Conversation().client_info,
                 "io.modelcontextprotocol/clientCapabilities": CAPABILITIES,
             }
             params = params | {"_meta": params.get("_meta", {}) | envelope}
@@ -80,5 +77,5 @@ def counter(name: str = "counter") -> Request:
     return Request("tools/call", {"name": name, "arguments": {"name": "bench"}}, ('"count":',))
 
 
-INITIALIZE = Request("initialize", HANDSHAKE | {"capabilities": CAPABILITIES}, ('"serverInfo"',)).legacy()
+INITIALIZE = Request("initialize", Conversation(LEGACY, CAPABILITIES).opening()["params"], ('"serverInfo"',)).legacy()
 INITIALIZED = Request("notifications/initialized", {}, ())

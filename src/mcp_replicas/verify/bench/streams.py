@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
-from ..client.sse import EventStream
+from ..client.sse import SseParser
 from .client import Client
 from .requests import INITIALIZED, CheckFailed, Request, tool
 
@@ -17,7 +17,7 @@ def listen(stack: ExitStack, port: int, count: int) -> list[Iterator[bytes]]:
     streams = []
     for _ in range(count):
         response = stack.enter_context(closing(Client(port))).post(LISTEN)
-        streams.append(events := EventStream().read(response.chunks()))
+        streams.append(events := SseParser().read(response.chunks()))
         LISTEN.verify(response.status, next(events, b""))
     return streams
 

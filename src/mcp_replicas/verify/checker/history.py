@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Outcome = Literal["ok", "failed", "unknown"]
-Era = Literal["modern", "legacy"]
+from ..client.answers import CallOutcome
+from ..client.protocol import Era
 
 ADD = "counter"
 READ = "read_counter"
@@ -29,7 +29,7 @@ ORDER_TOOLS = (*NEW_ORDERS, READ_ORDER, DELETE_ORDER)
 class Call(NamedTuple):
     tool: str
     """A tool's name, or "initialize" or "DELETE" where opening or ending a session went wrong."""
-    outcome: Outcome
+    outcome: CallOutcome
     """A failed call was certainly not applied. An unknown one may have been applied, or may yet be."""
     start: float
     """From `time.monotonic()`, which all processes of a machine share."""

@@ -1,72 +1,116 @@
-"""What an answer, or the lack of one, says about whether a call was applied."""
+"""Reads what a server answered, with no trust in its shape."""
 
-import json
-import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from ..checker.history import Outcome
+from pydantic_core import from_json
 
-Json = dict[str, Any]
+from .protocol import Json
 
-TIMEOUT_SECONDS = 25.0
-LONGEST_ERROR = 300
-
-
-@dataclass
-class Attempt:
-    """What is known of one call so far. All its requests share one deadline."""
-
-    timeout: float = TIMEOUT_SECONDS
-    start: float = field(default_factory=time.monotonic)
-    replica: str = ""
-    under_way: bool = False
-    lost_session: bool = False
-
-    @property
-    def deadline(self) -> float:
-        return self.start + self.timeout
+# "ok" was applied, "failed" was certainly not applied, and "unknown" may have been applied or may yet be.
+CallOutcome = Literal["ok", "failed", "unknown"]
 
 
 class CallError(Exception):
-    """A call that did not end in a result."""
+    """A call that did not end in a result. It `hung` if its time ran out."""
 
-    def __init__(self, outcome: Outcome, message: str, status: int | None = None, *, hung: bool = False) -> None:
+    def __init__(self, outcome: CallOutcome, message: str, status: int | None = None, *, hung: bool = False) -> None:
         super().__init__(message)
         self.outcome = outcome
         self.status = status
         self.hung = hung
 
 
-def parse(data: bytes) -> Json:
-    """The JSON object in `data`, or an empty one."""
+@dataclass(frozen=True)
+class Answer:
+    """What came back for one HTTP request. `str()` describes it in the server's own words, which may hold secrets."""
+
+    status: int = 0
+    headers: Mapping[str, str] = field(default_factory=dict)
+    message: Json = field(default_factory=dict)
+    """The JSON-RPC response, where there was one."""
+    text: str = ""
+    failure: str | None = None
+    """Why no whole answer arrived."""
+
+    @property
+    def result(self) -> Json:
+        return as_object(self.message.get("result"))
+
+    @property
+    def error(self) -> Json:
+        return as_object(self.message.get("error"))
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == 200 and "result" in self.message
+
+    @property
+    def redirected(self) -> bool:
+        return 300 <= self.status < 400
+
+    @property
+    def forbids_retry(self) -> bool:
+        """Asking again would only waste time or look like abuse."""
+        return self.failure is not None or self.status in (401, 403, 429)
+
+    @property
+    def inconclusive(self) -> bool:
+        """It says nothing about how a replica treats the message, for example because its Accept or Host is refused."""
+        return self.forbids_retry or self.redirected or self.status in (406, 421) or self.status >= 500
+
+    def __str__(self) -> str:
+        if self.failure:
+            return self.failure
+        if self.error:
+            return f"HTTP {self.status}, error {self.error.get('code')}: {self.error.get('message')}"
+        if self.redirected:
+            return f"HTTP {self.status} to {self.headers.get('location', 'nowhere').partition('?')[0]}"
+        words = " ".join(texts_of(self.result)) or self.text
+        return f"HTTP {self.status}: {words}" if words else f"HTTP {self.status}"
+
+
+def parse_json(text: str | bytes) -> object:
+    """None where the text is not JSON. This parser also refuses deep nesting, so what it returns is safe to walk."""
     try:
-        message = json.loads(data)
+        return from_json(text)
     except ValueError:
-        return {}
-    return message if isinstance(message, dict) else {}
+        return None
+
+
+def parse_object(data: bytes) -> Json:
+    """The JSON object in `data`, or an empty one."""
+    return as_object(parse_json(data))
+
+
+def as_object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def texts_of(result: Json) -> list[str]:
+    """The text blocks of a tool's result."""
+    texts = (as_object(block).get("text") for block in as_list(result.get("content")))
+    return [text for text in texts if isinstance(text, str)]
 
 
 def error_in(status: int, body: bytes) -> CallError:
     """Judge an answer that is not a result. The server's own word on the outcome outranks the status."""
-    outcome: Outcome = "failed" if 400 <= status < 500 else "unknown"
-    error = parse(body).get("error")
-    if not isinstance(error, dict):
+    answer = Answer(status, message=parse_object(body))
+    outcome: CallOutcome = "failed" if 400 <= status < 500 else "unknown"
+    if not answer.error:
         text = body.decode(errors="replace") or "an empty body"
         return CallError(outcome, f"HTTP {status} without a result: {text}", status)
-    match error.get("data"):
+    match answer.error.get("data"):
         case {"outcome": "not_applied"}:
             outcome = "failed"
         case {"outcome": "unknown"}:
             outcome = "unknown"
-    return CallError(outcome, f"HTTP {status}, error {error.get('code')}: {error.get('message')}", status)
-
-
-def result_in(message: Json, request_id: int, body: bytes) -> Json:
-    result = message.get("result")
-    if message.get("id") != request_id or not isinstance(result, dict):
-        raise error_in(200, body)
-    return result
+    return CallError(outcome, str(answer), status)
 
 
 def require_success(result: Json) -> Json:
@@ -82,6 +126,7 @@ def require_success(result: Json) -> Json:
 
 
 def count_in(result: Json) -> int:
+    """The count that a tool of the counter service returned."""
     match result:
         case {"structuredContent": {"count": count}} if type(count) is int:
             return count

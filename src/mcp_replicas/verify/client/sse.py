@@ -1,42 +1,65 @@
 """Server-sent events."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 
-class EventStream:
-    """One logical stream, which may arrive over several responses when it is resumed."""
+class SseEvent(NamedTuple):
+    id: str | None
+    data: bytes
+    """Empty in a priming event, which only gives the client an id to resume from."""
+
+
+class SseParser:
+    """Parses one event stream, wherever its chunks happen to end.
+
+    `last_id` and `retry_seconds` say how to resume the stream. An event that is cut short leaves `last_id` alone.
+    """
 
     def __init__(self) -> None:
         self.last_id = ""
         self.retry_seconds = 1.0
+        self._start_response()
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """Yield each complete event's data. An event that is cut short leaves `last_id` alone."""
-        data: list[bytes] = []
-        event_id = self.last_id
-        for line in lines(chunks):
+        """Yield the data of each event in one response. For a resumed stream, call this again with the next one."""
+        self._start_response()
+        for chunk in chunks:
+            for event in self.feed(chunk):
+                if event.data.strip():
+                    yield event.data
+
+    def feed(self, chunk: bytes) -> Iterator[SseEvent]:
+        """Yield the events that `chunk` completes."""
+        for line in self._lines(chunk):
             name, _, value = line.partition(b":")
-            value = value.removeprefix(b" ")
-            if not line:
-                self.last_id = event_id
-                if any(data):
-                    yield b"\n".join(data)
-                data = []
-            elif name == b"data":
-                data.append(value)
-            elif name == b"id":
-                event_id = value.decode("latin-1")
-            elif name == b"retry" and value.isdigit():
-                self.retry_seconds = int(value) / 1000
+            if name:
+                self._fields.setdefault(name, []).append(value.removeprefix(b" "))
+            elif not line and self._fields:
+                yield self._end_event()
+
+    def _start_response(self) -> None:
+        self._fields: dict[bytes, list[bytes]] = {}
+        self._partial_line = b""
+        self._after_cr = False
+
+    def _lines(self, chunk: bytes) -> list[bytes]:
+        """A line ends in CR, LF or CRLF, and a CRLF may be split between two chunks."""
+        text = self._partial_line + (chunk.removeprefix(b"\n") if self._after_cr else chunk)
+        self._after_cr = chunk.endswith(b"\r")
+        lines = text.splitlines()
+        self._partial_line = lines.pop() if text and not text.endswith((b"\r", b"\n")) else b""
+        return lines
+
+    def _end_event(self) -> SseEvent:
+        fields, self._fields = self._fields, {}
+        event_id = None
+        if b"id" in fields:
+            event_id = self.last_id = fields[b"id"][-1].decode("latin-1")
+        if b"retry" in fields and fields[b"retry"][-1].isdigit():
+            self.retry_seconds = float(fields[b"retry"][-1]) / 1000
+        return SseEvent(event_id, b"\n".join(fields.get(b"data", ())))
 
 
-def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Split on CR, LF or CRLF, wherever the chunks happen to end."""
-    partial = b""
-    after_cr = False
-    for chunk in chunks:
-        pieces = (partial + (chunk.removeprefix(b"\n") if after_cr else chunk)).splitlines(keepends=True)
-        after_cr = chunk.endswith(b"\r")
-        partial = pieces.pop() if pieces and not pieces[-1].endswith((b"\r", b"\n")) else b""
-        for piece in pieces:
-            yield piece.rstrip(b"\r\n")
+def is_event_stream(headers: Mapping[str, str]) -> bool:
+    return headers.get("content-type", "").lower().startswith("text/event-stream")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ..client.answers import CallError
-from ..client.wire import NotSent
+from ..client.blocking_http import NotSent
 from .experiments import EXPERIMENTS, Experiment, Observation
 
 

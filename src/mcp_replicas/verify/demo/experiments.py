@@ -3,6 +3,7 @@
 import json
 import select
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -11,12 +12,15 @@ from typing import NamedTuple
 from mcp.server import MCPServer
 
 from ..checker.history import ADD, SESSION_ADD
-from ..client.answers import TIMEOUT_SECONDS, Attempt, Json, count_in, parse
-from ..client.client import POST_HEADERS
-from ..client.legacy import HANDSHAKE, LegacyClient
-from ..client.sse import EventStream
-from ..client.wire import Connection, Endpoint
+from ..client.answers import count_in, parse_object
+from ..client.blocking import TIMEOUT_SECONDS, McpClient
+from ..client.blocking_http import HttpConnection
+from ..client.protocol import LEGACY, POST_HEADERS, Conversation, Json
+from ..client.sse import SseParser
+from ..client.target import Target
 from . import servers
+
+HANDSHAKE = Conversation(LEGACY).opening()["params"]
 
 
 class Observation(NamedTuple):
@@ -47,10 +51,10 @@ def stdio() -> list[Observation]:
 
 
 def stateful() -> list[Observation]:
-    with servers.replica("a", profile="sticky") as url, LegacyClient(Endpoint(url)) as client:
+    with servers.replica("a", profile="sticky") as url, McpClient(Target(url), "legacy") as client:
         status, _ = post(url, "tools/call", {"name": SESSION_ADD})
-        client.open(Attempt())
-        counts = [count_in(client.call(Attempt(), SESSION_ADD, {})) for _ in range(3)]
+        client.open()
+        counts = [count_in(client.call(SESSION_ADD, {})) for _ in range(3)]
         return [
             Observation("HTTP status of a call without Mcp-Session-Id", status, 400),
             Observation("three calls with it count", counts, [1, 2, 3]),
@@ -58,8 +62,8 @@ def stateful() -> list[Observation]:
 
 
 def stateless() -> list[Observation]:
-    with servers.replica("a", profile="stateless") as url, LegacyClient(Endpoint(url)) as client:
-        client.open(Attempt())
+    with servers.replica("a", profile="stateless") as url, McpClient(Target(url), "legacy") as client:
+        client.open()
         return [
             Observation("a session was issued", bool(client.session_id), False),
             Observation("three calls count", count_at([url] * 3), [1, 2, 3]),
@@ -79,12 +83,12 @@ def stock_sdk() -> list[Observation]:
     with servers.asgi(MCPServer("stock", log_level="WARNING").streamable_http_app(stateless_http=True)) as url:
         refused, _ = post(url, "initialize", HANDSHAKE, accept="application/json")
         accepted, body = post(url, "initialize", HANDSHAKE, accept="*/*")
-    unwrapped = next(EventStream().read([body]), b"")
+    unwrapped = next(SseParser().read([body]), b"")
     return [
         Observation("HTTP status for Accept: application/json", refused, 406),
         Observation("HTTP status for Accept: */*", accepted, 200),
-        Observation(f"the body {body[:32].decode()!r}... parses as JSON", bool(parse(body)), False),
-        Observation("its data line parses as a JSON-RPC result", "result" in parse(unwrapped), True),
+        Observation(f"the body {body[:32].decode()!r}... parses as JSON", bool(parse_object(body)), False),
+        Observation("its data line parses as a JSON-RPC result", "result" in parse_object(unwrapped), True),
     ]
 
 
@@ -94,7 +98,7 @@ def count_twice(server: subprocess.Popen[bytes]) -> Json:
         server.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
         server.stdin.flush()
         if "id" in message and select.select([server.stdout], [], [], servers.WAIT_SECONDS)[0]:
-            return parse(server.stdout.readline())
+            return parse_object(server.stdout.readline())
         return {}
 
     exchange({"id": 1, "method": "initialize", "params": HANDSHAKE})
@@ -116,16 +120,16 @@ def count_in_turn(**settings: str) -> list[int]:
 def count_at(urls: Sequence[str]) -> list[int]:
     counts = []
     for url in urls:
-        with LegacyClient(Endpoint(url)) as client:
-            client.open(Attempt())
-            counts.append(count_in(client.call(Attempt(), ADD, {})))
+        with McpClient(Target(url), "legacy") as client:
+            client.open()
+            counts.append(count_in(client.call(ADD, {})))
     return counts
 
 
 def post(url: str, method: str, params: Json, **headers: str) -> tuple[int, bytes]:
     body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
-    with closing(Connection(Endpoint(url))) as connection:
-        response = connection.send("POST", POST_HEADERS | headers, body, Attempt().deadline)
+    with closing(HttpConnection(Target(url))) as connection:
+        response = connection.send("POST", POST_HEADERS | headers, body, time.monotonic() + TIMEOUT_SECONDS)
         return response.status, response.read()
 
 

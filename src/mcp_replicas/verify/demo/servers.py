@@ -9,17 +9,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from ...deploy.assets import SHIPPED
 from ...deploy.ports import free_port
 from ...deploy.programs import find
 from ...errors import SetupError
-from ..client.wire import Connection, Endpoint, NotSent
+from ..client.blocking_http import HttpConnection, NotSent
+from ..client.target import Target
 
-COUNTER = Path(__file__).resolve().parent.parent / "services/counter/server.py"
+COUNTER = SHIPPED / "services/counter/server.py"
 SERVE = [sys.executable, "-m", "mcp_replicas", "serve", f"{COUNTER}:mcp"]
 WAIT_SECONDS = 60
 
@@ -91,7 +92,7 @@ def asgi(app: ASGIApp) -> Iterator[str]:
 
 def answers_ready(port: int) -> bool:
     try:
-        with closing(Connection(Endpoint(f"http://127.0.0.1:{port}/readyz"))) as connection:
+        with closing(HttpConnection(Target(f"http://127.0.0.1:{port}/readyz"))) as connection:
             return connection.send("GET", {}, b"", time.monotonic() + 5).status == 200
     except (NotSent, OSError):
         return False

@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Callable, Iterator
 
 from ..checker.history import NEW_ORDERS, Call
-from ..client.answers import Attempt, CallError, count_in
-from ..client.client import Client
+from ..client.answers import CallError, count_in
+from ..client.blocking import McpClient
 from .follow_ups import LAST_FOLLOW_UPS_SECONDS, FollowUps
 from .workload import Workload
 
 
 class Caller:
-    def __init__(self, workload: Workload, client: Client) -> None:
+    def __init__(self, workload: Workload, client: McpClient) -> None:
         self._workload = workload
         self._client = client
         self._session = ""
@@ -28,7 +28,7 @@ class Caller:
             if handshake.outcome != "ok":
                 return handshake
         tool, order = self._follow_ups.take_due() or self._choose()
-        call = self._observe(tool, lambda attempt: self._call(attempt, tool, order), order)
+        call = self._observe(tool, lambda: self._call(tool, order), order)
         if order:
             self._follow_ups.add_after(call)
         return call
@@ -48,9 +48,9 @@ class Caller:
         farewell = self._observe("DELETE", self._client.close)
         return None if farewell.outcome == "ok" else farewell
 
-    def _open(self, attempt: Attempt) -> None:
+    def _open(self) -> None:
         client = self._client
-        client.open(attempt)
+        client.open()
         self._session = uuid.uuid4().hex[:12] if client.session_id else ""
         self._mix = self._workload.mix(client.era, in_session=bool(client.session_id), confirms=client.confirms)
 
@@ -60,31 +60,30 @@ class Caller:
         makes_order = tool in NEW_ORDERS and not self._workload.tool
         return tool, f"loadtest-{uuid.uuid4().hex}" if makes_order else ""
 
-    def _call(self, attempt: Attempt, tool: str, order: str) -> int | None:
+    def _call(self, tool: str, order: str) -> int | None:
         workload = self._workload
-        result = self._client.call(attempt, tool, workload.arguments_for(tool, order), workload.routing)
+        result = self._client.call(tool, workload.arguments_for(tool, order), workload.routing)
         return None if workload.tool else count_in(result)
 
-    def _observe(self, name: str, action: Callable[[Attempt], int | None], order: str = "") -> Call:
-        attempt = Attempt()
+    def _observe(self, name: str, action: Callable[[], int | None], order: str = "") -> Call:
         value, failure = None, None
         try:
-            value = action(attempt)
+            value = action()
         except CallError as error:
             failure = error
-        end = time.monotonic()
+        end, trace = time.monotonic(), self._client.trace
         return Call(
             tool=name,
             outcome=failure.outcome if failure else "ok",
-            start=attempt.start,
+            start=trace.start,
             end=end,
             value=value,
-            replica=attempt.replica,
+            replica=trace.replica,
             era=self._client.era,
             session=self._session,
-            under_way=attempt.under_way,
+            under_way=trace.under_way,
             hung=failure is not None and failure.hung,
-            lost_session=attempt.lost_session,
+            lost_session=trace.lost_session,
             error=str(failure or ""),
             order=order,
         )

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
-from ..client.answers import TIMEOUT_SECONDS
+from ..client.blocking import TIMEOUT_SECONDS
 from .follow_ups import LAST_FOLLOW_UPS_SECONDS
 from .workload import Workload
 

@@ -8,7 +8,7 @@ from math import isfinite
 from pathlib import Path
 
 from ...errors import SetupError
-from ..client.wire import public_url
+from ..client.target import public_url
 from ..reports.report import write_report
 from ..reports.result import describe, judge
 from .load import Load, generate_load

@@ -5,15 +5,12 @@ import uuid
 from contextlib import suppress
 from dataclasses import replace
 
-from mcp.shared.inbound import encode_header_value, mcp_param_headers, x_mcp_header_map
-
 from ...errors import SetupError
 from ..checker.history import ADD, CONFIRMED_ADD, ORDER_TOOLS, READ, SESSION_ADD, STORED_ADD
-from ..client.answers import Attempt, CallError, Json, count_in
-from ..client.client import Client
-from ..client.legacy import LegacyClient
-from ..client.modern import ModernClient
-from ..client.wire import Endpoint, public_url
+from ..client.answers import CallError, count_in
+from ..client.blocking import McpClient
+from ..client.protocol import Json, tool_headers
+from ..client.target import Target, public_url
 from .plan import Plan
 from .workload import Workload
 
@@ -28,16 +25,17 @@ MOST_PAGES = 1000
 def survey(plan: Plan) -> Workload:
     """Find out what the server speaks and offers, changing nothing. Raises SetupError where no load could work."""
     try:
-        endpoint = Endpoint(plan.url, plan.headers, plan.ca_file)
+        endpoint = Target(plan.url, plan.headers, plan.ca_file)
+        modern, legacy = McpClient(endpoint), McpClient(endpoint, "legacy")
     except ValueError as error:
         raise SetupError(f"Cannot start the load test: {error}.") from None
     url = public_url(plan.url)
-    with ModernClient(endpoint) as modern, LegacyClient(endpoint) as legacy:
+    with modern, legacy:
         try:
             clients = speakers(plan, modern, legacy)
             workload = choose_workload(plan, clients, list_tools(clients[0]))
             if not workload.tool:
-                count_in(clients[0].call(Attempt(), READ, workload.arguments))
+                count_in(clients[0].call(READ, workload.arguments))
         except CallError as error:
             advice = ADVICE.get(error.status or 0, "")
             raise SetupError(f"Cannot load {url}: {str(error).rstrip('.')}. {advice}".strip()) from None
@@ -46,23 +44,22 @@ def survey(plan: Plan) -> Workload:
     return workload
 
 
-def speakers(plan: Plan, modern: ModernClient, legacy: LegacyClient) -> list[Client]:
+def speakers(plan: Plan, modern: McpClient, legacy: McpClient) -> list[McpClient]:
     """The clients whose era the server speaks. Every profile speaks both; a stranger may refuse one."""
-    clients: list[Client] = []
+    clients: list[McpClient] = []
     try:
-        modern.request(Attempt(), "server/discover", {})
+        modern.request("server/discover", {})
         clients.append(modern)
     except CallError as error:
         if plan.profile or not refuses_era(error):
             raise
-    handshake = Attempt()
     try:
-        legacy.open(handshake)
+        legacy.open()
     except CallError as error:
         if plan.profile or not clients or not refuses_era(error):
             raise
         # A server that loses the session it has just issued does speak the era, and the load will show the fault.
-        if not (handshake.lost_session or legacy.session_id):
+        if not (legacy.trace.lost_session or legacy.session_id):
             return clients
     return [*clients, legacy]
 
@@ -71,11 +68,11 @@ def refuses_era(error: CallError) -> bool:
     return error.status is not None and error.status < 500 and error.status not in ADVICE
 
 
-def list_tools(client: Client) -> dict[str, Json]:
+def list_tools(client: McpClient) -> dict[str, Json]:
     tools: dict[str, Json] = {}
     params: Json = {}
     for _ in range(MOST_PAGES):
-        page = client.request(Attempt(), "tools/list", params)
+        page = client.request("tools/list", params)
         tools |= {tool["name"]: tool for tool in page.get("tools", [])}
         if not page.get("nextCursor"):
             break
@@ -83,7 +80,7 @@ def list_tools(client: Client) -> dict[str, Json]:
     return tools
 
 
-def choose_workload(plan: Plan, clients: list[Client], tools: dict[str, Json]) -> Workload:
+def choose_workload(plan: Plan, clients: list[McpClient], tools: dict[str, Json]) -> Workload:
     for needed in [plan.tool] if plan.tool else [ADD, READ]:
         if needed not in tools:
             offered = ", ".join(sorted(tools)[:20]) or "none"
@@ -98,8 +95,8 @@ def choose_workload(plan: Plan, clients: list[Client], tools: dict[str, Json]) -
         arguments=dict(plan.arguments) if plan.tool else {"name": f"loadtest-{uuid.uuid4().hex}"},
     )
     if plan.tool:
-        mirrored = mcp_param_headers(x_mcp_header_map(tools[plan.tool].get("inputSchema")), plan.arguments)
-        return replace(workload, tool=plan.tool, routing={"mcp-name": encode_header_value(plan.tool), **mirrored})
+        routing = tool_headers(plan.tool, tools[plan.tool].get("inputSchema"), plan.arguments)
+        return replace(workload, tool=plan.tool, routing=routing)
     # Each `naive` process seals a call's rounds with a key of its own, and those failures would bury the lost counts.
     wanted = [SESSION_ADD, STORED_ADD] if plan.profile == "naive" else [SESSION_ADD, STORED_ADD, CONFIRMED_ADD]
     if all(tool in tools for tool in ORDER_TOOLS):  # an order that is written must also be read and deleted
@@ -110,11 +107,10 @@ def choose_workload(plan: Plan, clients: list[Client], tools: dict[str, Json]) -
 def read_final_count(workload: Workload, patience: float) -> int | None:
     """Unlike the users' calls this is tried again, for `patience` seconds: a read changes nothing."""
     deadline = time.monotonic() + patience
-    kind = ModernClient if "modern" in workload.eras else LegacyClient
     while True:
-        with kind(workload.endpoint()) as client, suppress(CallError):
-            client.open(Attempt())
-            return count_in(client.call(Attempt(), READ, workload.arguments))
+        with McpClient(workload.endpoint(), workload.eras[0]) as client, suppress(CallError):
+            client.open()
+            return count_in(client.call(READ, workload.arguments))
         if time.monotonic() >= deadline:
             return None
         time.sleep(0.2)

@@ -16,7 +16,7 @@ from locust.runners import MasterRunner, Runner
 from locust.stats import stats_history
 
 from ..checker.history import HistoryWriter
-from ..client.wire import public_url
+from ..client.target import public_url
 from .instructions import STOP_SECONDS, Instructions
 from .users import users_for
 

@@ -6,10 +6,9 @@ from typing import ClassVar
 from locust import User, task
 
 from ..checker.history import CONFIRMED_ADD, Call, HistoryWriter
-from ..client.client import Client
-from ..client.legacy import LegacyClient
-from ..client.modern import ModernClient
-from ..client.wire import Endpoint
+from ..client.blocking import McpClient
+from ..client.protocol import Era
+from ..client.target import Target
 from .caller import Caller
 from .workload import Workload
 
@@ -19,17 +18,17 @@ PAUSE_AFTER_ERROR = 0.05
 
 class McpUser(User):
     abstract = True
-    speaks: ClassVar[type[Client]]
+    speaks: ClassVar[Era]
     confirms: ClassVar[bool] = False
     workload: ClassVar[Workload]
-    endpoint: ClassVar[Endpoint]
+    endpoint: ClassVar[Target]
     history: ClassVar[HistoryWriter]
     leaving = False
 
     @task
     def call_until_stopped(self) -> None:
         """One long task, because Locust kills a user that it finds between tasks, by when a call may have left."""
-        caller = Caller(self.workload, self.speaks(self.endpoint, confirms=self.confirms))
+        caller = Caller(self.workload, McpClient(self.endpoint, self.speaks, confirms=self.confirms))
         while not self.leaving:
             call = caller.step()
             self.record(call)
@@ -55,22 +54,22 @@ class McpUser(User):
 
 
 class ModernUser(McpUser):
-    speaks = ModernClient
+    speaks = "modern"
     weight = 2
 
 
 class LegacyUser(McpUser):
-    speaks = LegacyClient
+    speaks = "legacy"
     weight = 2
 
 
 class ConfirmingModernUser(McpUser):
-    speaks = ModernClient
+    speaks = "modern"
     confirms = True
 
 
 class ConfirmingLegacyUser(McpUser):
-    speaks = LegacyClient
+    speaks = "legacy"
     confirms = True
 
 
@@ -79,5 +78,5 @@ def users_for(workload: Workload, history: HistoryWriter) -> list[type[User]]:
     return [
         user
         for user in (ModernUser, LegacyUser, ConfirmingModernUser, ConfirmingLegacyUser)
-        if user.speaks.era in workload.eras and (CONFIRMED_ADD in workload.extras or not user.confirms)
+        if user.speaks in workload.eras and (CONFIRMED_ADD in workload.extras or not user.confirms)
     ]

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checker.history import ADD, CONFIRMED_ADD, NEW_ORDERS, PLACE_ORDER, READ, SESSION_ADD, STORED_ADD, Era
-from ..client.wire import Endpoint
+from ..checker.history import ADD, CONFIRMED_ADD, NEW_ORDERS, PLACE_ORDER, READ, SESSION_ADD, STORED_ADD
+from ..client.protocol import Era
+from ..client.target import Target
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Workload:
     extras: list[str] = field(default_factory=list)
     """Which tools beyond `counter` and `read_counter` to call where a user can."""
 
-    def endpoint(self) -> Endpoint:
-        return Endpoint(self.url, self.headers, self.ca_file)
+    def endpoint(self) -> Target:
+        return Target(self.url, self.headers, self.ca_file)
 
     def mix(self, era: Era, *, in_session: bool, confirms: bool) -> list[str]:
         """The tools that one user picks from, each as often as its weight."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..checker.checker import check
-from .figures import Figures, measure
 from ..checker.findings import Verdict
 from ..checker.history import History
+from ..client.target import public_url
 from ..load.plan import Plan
-from ..client.wire import public_url
+from .figures import Figures, measure
 
 Mark = tuple[float, str]
 
