@@ -1,32 +1,29 @@
-"""An MCP client of either era that hides nothing and never retries."""
+"""The project's MCP client, on httpx2, so that a test sees each raw response. It never retries."""
 
 import contextlib
-import itertools
 import json
 from typing import NamedTuple
 
 import httpx2
 
-MODERN = "2026-07-28"
-LEGACY = "2025-11-25"
+from mcp_replicas.verify.client import protocol
+from mcp_replicas.verify.client.sse import SseParser, is_event_stream
+
+MODERN, LEGACY = protocol.MODERN, protocol.LEGACY
 CAPABILITIES = {"elicitation": {"form": {}}, "sampling": {}, "roots": {}}
 CLIENT_INFO = {"name": "tests", "version": "1"}
 
 
-class Event(NamedTuple):
+class ParsedEvent(NamedTuple):
     id: str | None
     message: dict | None  # None in a priming event
 
 
 def events(response):
-    fields = {}
-    for line in response.iter_lines():
-        if line and not line.startswith(":"):
-            name, _, value = line.partition(":")
-            fields[name] = value.strip()
-        elif not line and fields:
-            yield Event(fields.get("id"), json.loads(fields["data"]) if fields.get("data") else None)
-            fields = {}
+    parser = SseParser()
+    for chunk in response.iter_bytes():
+        for event in parser.feed(chunk):
+            yield ParsedEvent(event.id, json.loads(event.data) if event.data else None)
 
 
 def messages(response):
@@ -35,7 +32,7 @@ def messages(response):
 
 def answer(response):
     """The JSON-RPC response, whether it came as JSON or at the end of a stream."""
-    if response.headers["content-type"].startswith("text/event-stream"):
+    if is_event_stream(response.headers):
         return list(messages(response))[-1]
     return json.loads(response.read())
 
@@ -46,13 +43,13 @@ class Caller:
     def __init__(self, url, version=MODERN, headers=None, verify=False):
         self.url = url
         self.version = version
-        self.headers = {"accept": "application/json, text/event-stream", "mcp-protocol-version": version}
+        self.headers = {"accept": protocol.ACCEPT_BOTH, "mcp-protocol-version": version}
         self.headers |= headers or {}
         self.http = httpx2.Client(
             timeout=30, verify=verify, trust_env=False, limits=httpx2.Limits(max_connections=None)
         )
         del self.http.headers["accept"]
-        self._ids = itertools.count(1)
+        self._conversation = protocol.Conversation(version, CAPABILITIES, client_info=CLIENT_INFO)
 
     def __enter__(self):
         return self
@@ -65,8 +62,7 @@ class Caller:
         return self.headers.get("mcp-session-id")
 
     def initialize(self, **options):
-        params = {"protocolVersion": self.version, "capabilities": CAPABILITIES, "clientInfo": CLIENT_INFO}
-        response = self.request("initialize", params, **options)
+        response = self.post(self._conversation.opening(), **options)
         assert "result" in answer(response), response.text
         if session := response.headers.get("mcp-session-id"):
             self.headers["mcp-session-id"] = session
@@ -74,23 +70,13 @@ class Caller:
         return self
 
     def message(self, method, params=None, id=None):
-        params = dict(params or {})
-        if self.version == MODERN:
-            envelope = {"protocolVersion": MODERN, "clientCapabilities": CAPABILITIES, "clientInfo": CLIENT_INFO}
-            envelope = {f"io.modelcontextprotocol/{name}": value for name, value in envelope.items()}
-            params["_meta"] = envelope | params.get("_meta", {})
-        return {"jsonrpc": "2.0", "id": next(self._ids) if id is None else id, "method": method, "params": params}
+        return self._conversation.message(method, params, id)
 
     @contextlib.contextmanager
     def open(self, http_method, message=None, url=None, headers=None):
         """A response whose body has not been read."""
-        routing = {}
-        if self.version == MODERN and message and "method" in message:
-            params = message.get("params", {})
-            routing = {"mcp-method": message["method"], "mcp-name": params.get("name") or params.get("uri")}
-        merged = {
-            name: value for name, value in (self.headers | routing | (headers or {})).items() if value is not None
-        }
+        merged = self._conversation.headers(message) | self.headers | (headers or {})
+        merged = {name: value for name, value in merged.items() if value is not None}
         with self.http.stream(http_method, url or self.url, json=message, headers=merged) as response:
             yield response
 

@@ -76,10 +76,10 @@ class Stream:
         self.last_id = None
         self._events = events(self)
 
-    def iter_lines(self):
-        for line in self.response.iter_lines():
+    def iter_bytes(self):
+        for chunk in self.response.iter_bytes():
             assert time.monotonic() < self._deadline, "the stream brought only heartbeats"
-            yield line
+            yield chunk
 
     def next_event(self):
         """None at a clean end. A cut connection raises."""

@@ -5,8 +5,7 @@ import random
 
 import pytest
 
-from mcp_replicas.verify.check.counting import suspected_steps, tallies_go_on
-from mcp_replicas.verify.check.series import series_in
+from mcp_replicas.verify.check.counting import series_in, suspected_steps, tallies_go_on
 
 BEFORE_PAUSE, CALLS = 13, 39
 

@@ -1,4 +1,4 @@
-"""Does every client get the same tools?"""
+"""`tool-lists`: does every client get the same tools?"""
 
 import json
 from collections.abc import Iterator
@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from mcp.types import METHOD_NOT_FOUND
 
-from .client import Client
-from .reply import Json, Reply, as_list, as_object
-from .verdict import Verdict, finding, passed, skipped
+from ..client.answers import Answer, as_list, as_object
+from ..client.asynchronous import AsyncMcpClient
+from ..client.protocol import Conversation, Json
+from .conclusions import Conclusion, finding, passed, skipped
 
 MOST_PAGES = 30
 MOST_EXAMPLES = 5
@@ -18,32 +19,32 @@ MOST_EXAMPLES = 5
 class Listing:
     """One client's walk through the pages of `tools/list`."""
 
-    client: Client
+    conversation: Conversation
     tools: dict[str, Json] = field(default_factory=dict)
     cursor: object = None
-    refusal: Reply | None = None
+    refusal: Answer | None = None
     ended: bool = False
 
-    async def turn_page(self) -> None:
-        reply = await self.client.ask("tools/list", {"cursor": self.cursor} if self.cursor else {})
-        if not reply.succeeded:
-            self.refusal, self.ended = reply, True
+    async def read_page(self, client: AsyncMcpClient) -> None:
+        answer = await client.ask(self.conversation, "tools/list", {"cursor": self.cursor} if self.cursor else {})
+        if not answer.succeeded:
+            self.refusal, self.ended = answer, True
             return
-        self.tools |= {str(tool.get("name")): tool for tool in map(as_object, as_list(reply.result.get("tools")))}
-        self.cursor = reply.result.get("nextCursor")
+        self.tools |= {str(tool.get("name")): tool for tool in map(as_object, as_list(answer.result.get("tools")))}
+        self.cursor = answer.result.get("nextCursor")
         self.ended = not self.cursor
 
 
-async def list_tools(clients: list[Client]) -> list[Listing]:
-    listings = [Listing(client) for client in clients]
+async def list_tools(client: AsyncMcpClient, conversations: list[Conversation]) -> list[Listing]:
+    listings = [Listing(conversation) for conversation in conversations]
     for _ in range(MOST_PAGES):
         for listing in listings:
             if not listing.ended:
-                await listing.turn_page()
+                await listing.read_page(client)
     return listings
 
 
-def check_tool_lists(listings: list[Listing]) -> Verdict:
+def check_tool_lists(listings: list[Listing]) -> Conclusion:
     if refused := [each.refusal for each in listings if each.cursor and each.refusal and not each.refusal.inconclusive]:
         return finding(
             "A cursor of the tool list is refused on the next request",

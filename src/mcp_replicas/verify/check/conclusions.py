@@ -1,23 +1,58 @@
-"""The outcome, as text, as JSON and as an exit code. Every line passes through the redactor here."""
+"""What each check concludes, and the report of them all."""
 
 import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from .redaction import Redactor
-from .verdict import Status, Verdict
+from ..client.target import Redactor
+
+Status = Literal["finding", "note", "skipped", "passed"]
 
 SECTIONS: dict[Status, str] = {"finding": "findings", "note": "notes", "skipped": "skipped", "passed": "passed"}
 INDENT = " " * 9
 
 
+class CannotExamine(Exception):
+    """No check can be made; the message names the cause."""
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """How one check ended. Put a server's words last in a line of evidence: the report cuts long lines."""
+
+    status: Status
+    summary: str
+    evidence: tuple[str, ...] = ()
+    fix: str | None = None
+
+
+def finding(summary: str, *evidence: str, fix: str) -> Conclusion:
+    """A fault that a client which follows the protocol will meet."""
+    return Conclusion("finding", summary, evidence, fix)
+
+
+def note(summary: str, *evidence: str, fix: str) -> Conclusion:
+    """Behaviour that the protocol allows but that trips careless clients. It does not change the exit code."""
+    return Conclusion("note", summary, evidence, fix)
+
+
+def skipped(reason: str) -> Conclusion:
+    return Conclusion("skipped", reason)
+
+
+def passed(summary: str) -> Conclusion:
+    return Conclusion("passed", summary)
+
+
 @dataclass
-class Report:
+class CheckReport:
+    """All conclusions, as text, as JSON and as an exit code. Every line passes through the redactor here."""
+
     url: str = ""
     redactor: Redactor = field(default_factory=Redactor)
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    conclusions: dict[str, Conclusion] = field(default_factory=dict)
     replicas: list[str] = field(default_factory=list)
     error: str | None = None
 
@@ -25,7 +60,7 @@ class Report:
     def exit_code(self) -> int:
         if self.error:
             return 2
-        return 1 if any(verdict.status == "finding" for verdict in self.verdicts.values()) else 0
+        return 1 if any(conclusion.status == "finding" for conclusion in self.conclusions.values()) else 0
 
     def as_json(self) -> str:
         clean = self.redactor.clean
@@ -42,7 +77,7 @@ class Report:
         if self.error:
             return clean(f"Could not examine {self.url or 'the server'}: {self.error}")
         answered_by = f", answered by {', '.join(self.replicas)}" if self.replicas else ""
-        tally = Counter(verdict.status for verdict in self.verdicts.values())
+        tally = Counter(conclusion.status for conclusion in self.conclusions.values())
         totals = ", ".join(f"{section}: {tally[status]}" for status, section in SECTIONS.items())
         return "\n".join([clean(f"Examined {self.url}{answered_by}"), "", *self._lines(), "", totals.capitalize()])
 
@@ -57,7 +92,12 @@ class Report:
 
     def _entries(self, status: Status) -> Iterator[dict[str, Any]]:
         clean = self.redactor.clean
-        for check, verdict in self.verdicts.items():
-            if verdict.status == status:
-                evidence = [clean(line) for line in verdict.evidence]
-                yield {"check": check, "summary": clean(verdict.summary), "evidence": evidence, "fix": verdict.fix}
+        for check, conclusion in self.conclusions.items():
+            if conclusion.status == status:
+                evidence = [clean(line) for line in conclusion.evidence]
+                yield {
+                    "check": check,
+                    "summary": clean(conclusion.summary),
+                    "evidence": evidence,
+                    "fix": conclusion.fix,
+                }

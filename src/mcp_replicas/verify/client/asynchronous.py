@@ -1,4 +1,4 @@
-"""HTTP to the deployment: a new connection for each request, no cookies, no redirects, and limits on everything."""
+"""Single MCP requests under asyncio, to a server that may misbehave."""
 
 import asyncio
 import json
@@ -9,15 +9,11 @@ from contextlib import aclosing, asynccontextmanager, suppress
 
 import httpx2
 
-from .reply import Json, Reply, read_reply
+from .answers import Answer, parse_object
+from .protocol import ACCEPT_BOTH, POST_HEADERS, SESSION_HEADER, Conversation, Json
+from .sse import SseParser, is_event_stream
 from .target import Target
 
-# Requests that stand for this many clients are sent in turn, one step of each at a time. Under round-robin a step
-# then reaches every replica, and because the number is prime, no client's next step lands where its last one did.
-CLIENTS = 13
-
-SESSION_HEADER = "mcp-session-id"
-ACCEPT_BOTH = "application/json, text/event-stream"
 REQUEST_SECONDS = 10
 TOTAL_SECONDS = 120
 CLEANUP_SECONDS = 10
@@ -29,17 +25,24 @@ class NoAnswer(Exception):
     """A request got no whole answer; the message says why."""
 
 
-class Wire:
-    def __init__(self, target: Target) -> None:
+class AsyncMcpClient:
+    """Sends the requests of any number of conversations, each on a new connection, with no cookies or redirects.
+
+    Time and size are limited for each request, and for all of them together. `replicas` collects the names seen in
+    `X-Replica`. `aclose` ends the sessions that were opened, with up to `delete_attempts` requests for each.
+    """
+
+    def __init__(self, target: Target, delete_attempts: int) -> None:
         self.target = target
         self.url = target.url
         self.replicas: set[str] = set()
+        self._delete_attempts = delete_attempts
         self._sessions: list[str] = []
         self._deadline = time.monotonic() + TOTAL_SECONDS
         self._bytes_left = TOTAL_MIB << 20
         # A balancer that picks a replica for each connection would show only one to a client that kept its own.
         self._http = httpx2.AsyncClient(
-            verify=target.tls, timeout=None, limits=httpx2.Limits(max_keepalive_connections=0)
+            verify=target.tls or True, timeout=None, limits=httpx2.Limits(max_keepalive_connections=0)
         )
 
     @property
@@ -47,24 +50,28 @@ class Wire:
         return self._deadline - time.monotonic()
 
     def build(
-        self, method: str, headers: Mapping[str, str], body: Json | None = None, url: httpx2.URL | None = None
+        self,
+        conversation: Conversation,
+        message: Json | None = None,
+        headers: Mapping[str, str] | None = None,
+        url: httpx2.URL | None = None,
     ) -> httpx2.Request:
-        """Built apart from the client, which would add the cookies that many MCP clients discard."""
-        # Real clients accept gzip, and compression is one way in which a proxy holds a stream back.
-        merged = httpx2.Headers({"user-agent": "mcp-replicas-check", "accept-encoding": "gzip"}, encoding="utf-8")
-        merged.update(self.target.headers)
-        merged.update(httpx2.Headers({"accept": ACCEPT_BOTH, **headers}, encoding="utf-8"))
-        if body is None:
-            return httpx2.Request(method, url or self.url, headers=merged)
-        merged["content-type"] = "application/json"
-        return httpx2.Request(method, url or self.url, headers=merged, content=json.dumps(body))
+        """The POST of `message`, or without one the GET that opens a stream."""
+        headers = {**conversation.headers(message), **(headers or {})}
+        if message is None:
+            return self._request("GET", headers, url)
+        return self._request("POST", POST_HEADERS | headers, url, json.dumps(message))
 
-    async def send(self, request: httpx2.Request, seconds: float = REQUEST_SECONDS) -> Reply:
+    async def ask(self, conversation: Conversation, method: str, params: Json | None = None) -> Answer:
+        return await self.send(self.build(conversation, conversation.message(method, params)))
+
+    async def send(self, request: httpx2.Request, seconds: float = REQUEST_SECONDS) -> Answer:
+        """Whatever goes wrong is in the answer's `failure`."""
         try:
             async with self.stream(request, seconds) as (response, chunks):
-                return await read_reply(response, chunks)
+                return await read_answer(response, chunks)
         except NoAnswer as error:
-            return Reply(failure=str(error))
+            return Answer(failure=str(error))
 
     @asynccontextmanager
     async def stream(
@@ -95,11 +102,20 @@ class Wire:
                     for session_id in self._sessions:
                         await self._end_session(session_id)
 
+    def _request(
+        self, method: str, headers: Mapping[str, str], url: httpx2.URL | None = None, body: str | None = None
+    ) -> httpx2.Request:
+        """Built apart from the httpx2 client, which would add the cookies that many MCP clients discard."""
+        # Real clients accept gzip, and compression is one way in which a proxy holds a stream back.
+        defaults = {"user-agent": "mcp-replicas-check", "accept-encoding": "gzip"}
+        merged = httpx2.Headers({**defaults, **self.target.headers, "accept": ACCEPT_BOTH, **headers}, encoding="utf-8")
+        return httpx2.Request(method, url or self.url, headers=merged, content=body)
+
     async def _end_session(self, session_id: str) -> None:
         # Where sessions are lost, only one replica knows this one, so keep asking until it is reached.
         with suppress(httpx2.HTTPError, httpx2.InvalidURL, OSError):
-            for _ in range(CLIENTS):
-                response = await self._http.send(self.build("DELETE", {SESSION_HEADER: session_id}), stream=True)
+            for _ in range(self._delete_attempts):
+                response = await self._http.send(self._request("DELETE", {SESSION_HEADER: session_id}), stream=True)
                 await response.aclose()
                 if response.status_code not in (400, 404):
                     return
@@ -121,6 +137,24 @@ class Wire:
                 if self._bytes_left < 0:
                     raise NoAnswer(f"the responses were cut off at {TOTAL_MIB} MiB in all")
                 yield chunk
+
+
+async def read_answer(response: httpx2.Response, chunks: AsyncIterator[bytes]) -> Answer:
+    """Read up to the JSON-RPC response, whether that comes as JSON or in an event stream."""
+    if not is_event_stream(response.headers):
+        body = b"".join([chunk async for chunk in chunks])
+        return Answer(response.status_code, response.headers, _response_in(body), body.decode(errors="replace"))
+    parser = SseParser()
+    async for chunk in chunks:
+        for event in parser.feed(chunk):
+            if message := _response_in(event.data):
+                return Answer(response.status_code, response.headers, message)
+    return Answer(response.status_code, response.headers, text="an event stream that ended without an answer")
+
+
+def _response_in(data: bytes) -> Json:
+    message = parse_object(data)
+    return message if message.get("jsonrpc") == "2.0" and ("result" in message or "error" in message) else {}
 
 
 def _explain(error: BaseException) -> str:
