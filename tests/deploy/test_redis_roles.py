@@ -170,7 +170,7 @@ def test_a_data_folder_has_one_redis(nodes, system, ha):
     assert f"Another Redis is running on the data folder {folder}" in second.stderr.decode()
     assert {file: file.read_text() for file in folder.glob("*.conf")} == configs
 
-    nodes.running["redis"].kill()
-    nodes.running["redis"].wait()
+    nodes.running["redis"].popen.kill()
+    nodes.running["redis"].popen.wait()
     nodes.start("redis", ha=ha)
     nodes.until(lambda: nodes.log("redis").count("Ready to accept") == 2)

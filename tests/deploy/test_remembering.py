@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from mcp_replicas.deploy import changes, planning
+from mcp_replicas.deploy import planning
 from mcp_replicas.deploy.deployment import Deployment
 from mcp_replicas.errors import SetupError
 from tests.support.caller import Caller
@@ -44,7 +44,7 @@ class Shell:
 
     def up(self, env=None, unset=(), **options):
         request = dict.fromkeys(("app", "profile", "replicas", "port", "ha")) | options
-        request = planning.Request(runtime="native", unset=unset, **request)
+        request = planning.UpOptions(runtime="native", unset=unset, **request)
         last = Deployment.load(self.folder)
         new = self._under(env, lambda: planning.for_up(self.folder, request, last, is_up=bool(last and last.is_up)))
         new.save()
@@ -53,7 +53,7 @@ class Shell:
     def rollout(self, env=None, unset=()):
         old = Deployment.load(self.folder)
         new = self._under(env, lambda: planning.for_rollout(old, unset))
-        changes.refuse_unsafe_mix(old, new)
+        planning.refuse_unsafe_mix(old, new)
         new.save()
         return new
 
@@ -88,8 +88,8 @@ def anonymous_status(stack):
 
 def test_a_bare_up_changes_nothing_but_naive(shell):
     first = shell.up({"tokens": "t", "grace": 2}, profile="sticky", replicas=5, port=1234, ha=True)
-    assert changes.between(first, shell.up()) == []
-    assert changes.between(first, shell.up(ha=False)) == ["HA turned off"]
+    assert planning.differences(first, shell.up()) == []
+    assert planning.differences(first, shell.up(ha=False)) == ["HA turned off"]
     assert shell.up(profile="naive").profile == shell.rollout().profile == "naive"
     assert (shell.up().profile, shell.up().settings.workers) == ("stateless", 2)
 

@@ -14,7 +14,7 @@ from mcp_replicas.deploy.ports import free_port
 from mcp_replicas.deploy.programs import find
 from mcp_replicas.deploy.runtime import REDIS_NODES, SENTINELS
 from tests.support.docs import ROOT
-from tests.support.processes import eventually
+from tests.support.processes import Process, eventually
 
 SCRIPT = ROOT / "services/redis.sh"
 EVERYTHING = (*REDIS_NODES, *SENTINELS)
@@ -40,6 +40,7 @@ class RedisNodes:
             "PATH": self.path,
             "SECRETS": str(self.folder),
             "HA": "1" if ha else "",
+            "HOST": "127.0.0.1",
             "BIND": "127.0.0.1",
             "PORT": str(self.ports[name]),
             "NUMBER": name.partition("-")[2],
@@ -54,22 +55,20 @@ class RedisNodes:
             command = ["sh", SCRIPT, "sentinel" if name in SENTINELS else "server"]
             if limit := self.file_size_limits.get(name):
                 command = ["sh", "-c", f'ulimit -f {limit // 512} && exec "$@"', "sh", *command]
-            with (self.folder / f"{name}.log").open("a") as log:
-                options = {"stdout": log, "stderr": log, "start_new_session": True}
-                env = self.environment(name, ha)
-                self.running[name] = subprocess.Popen(command, cwd=self.folder / name, env=env, **options)
+            log, env = self.folder / f"{name}.log", self.environment(name, ha)
+            self.running[name] = Process(command, log, env, cwd=self.folder / name)
+            self.running[name].start()
 
     def kill(self, *names):
         processes = [self.running.pop(name) for name in names]
         for process in processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            process.signal_all(signal.SIGKILL)  # all at once, before any is waited for
         for process in processes:
-            process.wait()
+            process.popen.wait()
 
     def until(self, condition, seconds=90):
         def check():
-            self.start(*(name for name, process in self.running.items() if process.poll() is not None))
+            self.start(*(name for name, process in self.running.items() if process.popen.poll() is not None))
             with contextlib.suppress(redis.RedisError):
                 return condition()
 

@@ -4,18 +4,20 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 
 from mcp_replicas.deploy.docker import engine_answers
+from mcp_replicas.deploy.launcher import MCP_REPLICAS
 from mcp_replicas.deploy.ports import free_port
 from mcp_replicas.deploy.stack import Stack
 from tests.support.processes import variables
 
 
 class RunningStack:
-    def __init__(self, folder, env=None, command=(sys.executable, "-m", "mcp_replicas")):
+    """Runs commands in one folder, as a user would. `inner` is the `Stack` that those commands act on."""
+
+    def __init__(self, folder, env=None, command=MCP_REPLICAS):
         self.folder = folder
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}/mcp"

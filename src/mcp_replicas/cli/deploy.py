@@ -37,8 +37,9 @@ def up(**options: Any) -> None:
     A stack that is up keeps whatever you leave out, except the naive profile. The defaults are for one that is down,
     and its APP is the project's server, or else the example counter.
     """
-    from ..deploy import assets, certificate, changes, docker, planning
-    from ..deploy.stack import Stack, exclusively
+    from ..deploy import assets, docker, planning
+    from ..deploy.interruption import exclusively
+    from ..deploy.stack import Stack
 
     folder = Path.cwd()
     with exclusively(folder):
@@ -46,16 +47,17 @@ def up(**options: Any) -> None:
         before = Stack(last) if last and (last.runtime == "native" or docker.engine_answers()) else None
         was_up = bool(last and last.is_up) or bool(before and before.of("replica"))
         had_auth = _has_auth(before) if before and before.of("nginx") else bool(last and last.settings.has_auth)
-        stack = Stack(deployment := planning.for_up(folder, planning.Request(**options), last, is_up=was_up))
-        old_certificate = certificate.installed(deployment)
+        deployment = planning.for_up(folder, planning.UpOptions(**options), last, is_up=was_up)
+        stack = Stack(deployment)
+        old_certificate = deployment.installed_certificate()
         stack.up(before)
         auth = _describe_auth(stack, had_auth)
-        changed = changes.between(last, deployment) if last and last.environment else None
-        if changed is not None and old_certificate and certificate.installed(deployment) not in ({}, old_certificate):
+        changed = planning.differences(last, deployment) if last and last.environment else None
+        if changed is not None and old_certificate and deployment.installed_certificate() not in ({}, old_certificate):
             changed.append("the certificate")
     project = deployment.project
     server = "the example counter" if project.root == assets.SHIPPED / "services/counter" else project.app
-    replicas = f"{deployment.replicas} replica{'s' * (deployment.replicas != 1)} of {server}"
+    replicas = f"1 replica of {server}" if deployment.replicas == 1 else f"{deployment.replicas} replicas of {server}"
     facts = [deployment.profile, replicas, deployment.runtime, *(["HA"] if deployment.ha else []), auth]
     click.echo(f"Up at {deployment.url} ({', '.join(facts)}){'' if changed is None else _describe_changes(changed)}")
 
@@ -82,12 +84,15 @@ def _describe_changes(changed: list[str]) -> str:
 def down(wipe: bool) -> None:
     """Stop the stack. Its data is kept."""
     from ..deploy.deployment import state_folder
+    from ..deploy.interruption import exclusively
     from ..deploy.planning import last_deployment
-    from ..deploy.stack import Stack, exclusively
+    from ..deploy.stack import Stack
     from ..deploy.supervisor import Supervisor
 
-    with exclusively(folder := Path.cwd()):
-        if (deployment := last_deployment(folder)) is None:
+    folder = Path.cwd()
+    with exclusively(folder):
+        deployment = last_deployment(folder)
+        if deployment is None:
             Supervisor(state_folder(folder)).shut_down()  # one whose stack.json is gone
             click.echo("No stack is up in this folder.")
             return
@@ -122,7 +127,8 @@ def logs(follow: bool) -> None:
 @click.argument("replicas", type=_REPLICAS)
 def scale(replicas: int) -> None:
     """Change the number of replicas."""
-    from ..deploy.stack import Stack, exclusively
+    from ..deploy.interruption import exclusively
+    from ..deploy.stack import Stack
 
     with exclusively(Path.cwd()):
         Stack.running(Path.cwd()).scale(replicas)
@@ -133,15 +139,16 @@ def scale(replicas: int) -> None:
 @_unset_option
 def rollout(unset: tuple[str, ...]) -> None:
     """Replace each replica with the current code and settings, one at a time."""
-    from ..deploy import changes
-    from ..deploy.stack import Stack, exclusively
+    from ..deploy import planning
+    from ..deploy.interruption import exclusively
+    from ..deploy.stack import Stack
 
     with exclusively(Path.cwd()):
         stack = Stack.running(Path.cwd())
         old, had_auth = stack.deployment, _has_auth(stack)
         stack.rollout(unset)
         auth = _describe_auth(stack, had_auth)
-    click.echo(f"Rolled out ({auth}){_describe_changes(changes.between(old, stack.deployment))}")
+    click.echo(f"Rolled out ({auth}){_describe_changes(planning.differences(old, stack.deployment))}")
 
 
 @click.command()

@@ -84,7 +84,8 @@ def loadtest(url: str | None, **options: Any) -> None:
 @_out_option
 def drill(faults: tuple[str, ...], users: int, out: Path) -> None:
     """Load this folder's stack while injecting each fault, and verify the counts."""
-    from ..deploy.stack import Stack, exclusively
+    from ..deploy.interruption import exclusively
+    from ..deploy.stack import Stack
     from ..verify.drills import main
 
     stack = Stack.running(Path.cwd())

@@ -1,4 +1,4 @@
-"""Where the deployment files are: the compose file, nginx/, services/ and deploy/."""
+"""Finds the assets: the compose file, the Makefile, nginx/, services/ and the Kubernetes manifests."""
 
 import re
 import shutil
@@ -7,7 +7,8 @@ from pathlib import Path
 from ..errors import SetupError
 
 PACKAGE = Path(__file__).parents[1]
-SHIPPED = PACKAGE / "kit" if (PACKAGE / "kit").exists() else PACKAGE.parents[1]  # a wheel, or a checkout
+# A wheel has the assets in a folder of the package, and a checkout has them at its root.
+SHIPPED = PACKAGE / "assets" if (PACKAGE / "assets").exists() else PACKAGE.parents[1]
 VENDORED = "vendor/mcp-replicas"
 
 
@@ -23,7 +24,7 @@ def locate(folder: Path, name: str) -> Path:
 
 
 def default_app(folder: Path) -> str:
-    """The one that plain `docker compose up` would run."""
+    """The server that plain `docker compose up` would run."""
     compose = locate(folder, "docker-compose.yml")
     text = compose.read_text()
     try:
@@ -41,7 +42,7 @@ def ignore_rules(folder: Path) -> str:
 
 def vendor(into: Path) -> None:
     """Copies what an image needs of mcp-replicas, which no package index has, into a build context."""
-    ignore = shutil.ignore_patterns("__pycache__", "kit")
+    ignore = shutil.ignore_patterns("__pycache__", "assets")
     shutil.copytree(PACKAGE, into / VENDORED / "src/mcp_replicas", ignore=ignore)
     (into / VENDORED / "services").mkdir()
     for name in ("requirements.lock", "loadtest.lock", "install.sh"):

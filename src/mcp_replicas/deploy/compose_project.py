@@ -1,4 +1,4 @@
-"""Which Compose project is this folder's."""
+"""Chooses this folder's Compose project, and reads what its containers run, even if plain Compose started them."""
 
 import hashlib
 import json
@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..settings import PREFIX, PROFILES
-from . import assets, remembered
+from . import assets, environment
 from .deployment import STATE
-from .runtime import probe, run
+from .launcher import probe, run
 
 _LABEL = "com.docker.compose."
 _OWNER = "mcp-replicas.folder"
@@ -22,7 +22,7 @@ REVISION = "STACK_REVISION"  # a variable and not a label, so that a project's o
 
 
 def containers(label: str, value: str | Path) -> list[dict[str, Any]]:
-    """Oldest first. Of those that `docker compose run` made, only a trial counts."""
+    """The containers with this Compose label, oldest first. Of those that `docker compose run` made, only trials."""
     command = ["docker", "ps", "--all", "--quiet", f"--filter=label={_LABEL}{label}={value}"]
     ids = run(command, "Docker does not answer").split()
     # Not `run`: a container may be gone by now, and the others are still listed.
@@ -64,8 +64,8 @@ def choose_name(folder: Path) -> str:
     return os.environ.get("COMPOSE_PROJECT_NAME") or _NOT_IN_IMAGE_NAMES.sub("-", own_name)
 
 
-def mark(name: str, folder: Path) -> None:
-    """An empty volume, since a stack that is down has no container to say whose data it is."""
+def record_owner(name: str, folder: Path) -> None:
+    """Records the project's folder on an empty volume, since a stack that is down has no container to say it."""
     probe(["docker", "volume", "create", f"--label={_OWNER}={folder}", f"{name}_owner"])
 
 
@@ -92,9 +92,9 @@ def as_running(folder: Path, saved_revision: str) -> dict[str, Any]:
 
 
 def _settings_of(replica: dict[str, Any]) -> dict[str, str]:
-    """Those that must not be dropped in silence, without what the compose file fills in by itself."""
-    settings = remembered.settings_in(_environment_of(replica))
-    kept = remembered.outlasting_down(settings)
+    """The replica's settings that `up` must keep, less those that the compose file fills in by itself."""
+    settings = environment.settings_in(_environment_of(replica))
+    kept = environment.kept_after_down(settings)
     if kept.get(f"{PREFIX}REDIS_URL", "").endswith("redis?password_file=/secrets/redis-password"):
         del kept[f"{PREFIX}REDIS_URL"]
     if settings.get(f"{PREFIX}BIND", "127.0.0.1") != "127.0.0.1":

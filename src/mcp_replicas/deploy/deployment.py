@@ -1,18 +1,18 @@
-"""What was asked for with `up`, remembered in .mcp-replicas/ for the commands that follow."""
+"""The description of a stack, which `up` saves in .mcp-replicas/ for the commands that follow."""
 
-import os
 import secrets
+import shutil
+import ssl
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
 from ..errors import SetupError
-from ..settings import PREFIX, ProfileName, Settings, bracketed, is_loopback
-from . import env_file
+from ..settings import PREFIX, PROFILES, ProfileName, Settings, bracketed, is_loopback
+from .environment import PROFILE, read_env_file, settings_in
 from .project import Project
-from .remembered import PROFILE, settings_in
 
 STATE = ".mcp-replicas"
 STACK_FILE = "stack.json"
@@ -24,9 +24,10 @@ RuntimeName = Literal["docker", "native"]
 
 
 class Deployment(BaseModel):
-    """All that decides what a stack runs. A field that a saved file lacks has its default."""
+    """A deployment holds all that decides what a stack runs, whichever runtime runs it.
 
-    ONE_WORKER: ClassVar = {f"{PREFIX}WORKERS": "1"}
+    It is saved as JSON, and a field that a saved file lacks has its default.
+    """
 
     folder: Path
     runtime: RuntimeName
@@ -39,9 +40,9 @@ class Deployment(BaseModel):
     revision: str = ""  # new with each change; empty for replicas that were started without one
     variables: dict[str, str] = {}  # the settings that commands were given, which go before those of .env
     env_file_settings: dict[str, str] | None = None  # as last read, to tell which lines were edited since
-    environment: dict[str, str] = {}  # the replicas'
-    code: str = ""  # the project's two fingerprints
-    dependencies: str = ""
+    environment: dict[str, str] = {}  # every variable that the replicas get, from all sources
+    code: str = ""  # a fingerprint of the project's files
+    dependencies: str = ""  # and one of its dependencies
     compose_project: str = ""
 
     @classmethod
@@ -63,17 +64,17 @@ class Deployment(BaseModel):
         return saved.model_copy(update={"folder": folder})
 
     def save(self, name: str = STACK_FILE) -> None:
-        write_private(self.state / name, self.model_dump_json(indent=2))
+        write_private(self.state_folder / name, self.model_dump_json(indent=2))
 
     @property
-    def state(self) -> Path:
+    def state_folder(self) -> Path:
         return state_folder(self.folder)
 
     def read_env_files(self) -> dict[str, str]:
         """The project's .env, and over it this folder's."""
         values: dict[str, str] = {}
         for file in dict.fromkeys((self.project.root / ".env", self.folder / ".env")):
-            lines = env_file.read(file)
+            lines = read_env_file(file)
             values |= {name: value for name, value in lines.items() if not name.upper().startswith(PREFIX)}
             values |= settings_in(lines)
         return values
@@ -83,11 +84,9 @@ class Deployment(BaseModel):
         in_files = self.read_env_files()
         values = {f"{PREFIX}WORKERS": str(DEFAULT_WORKERS), **in_files, **variables}
         profile = Settings.read({PROFILE: values.get(PROFILE, "")}).profile
-        values[PROFILE] = profile
-        if profile == "sticky":
-            values |= self.ONE_WORKER
+        values |= implied_settings(profile)
         values.pop(f"{PREFIX}REPLICA", None)  # each has its own
-        Settings.read(values)
+        Settings.read(values)  # refuses bad ones
         return self.model_copy(
             update={
                 "is_up": True,
@@ -102,7 +101,7 @@ class Deployment(BaseModel):
         )
 
     def with_settings_of(self, other: "Deployment | None") -> "Deployment":
-        """With no other deployment, it has no settings."""
+        """A copy with the settings of `other`, or with none if that is None."""
         names = ("variables", "env_file_settings", "environment")
         return self.model_copy(update={name: getattr(other, name) if other else {} for name in names})
 
@@ -121,10 +120,8 @@ class Deployment(BaseModel):
     @property
     def host(self) -> str:
         """Where this machine reaches nginx."""
-        bind = {"0.0.0.0": "127.0.0.1", "::": "::1", "localhost": "127.0.0.1"}.get(
-            self.settings.bind, self.settings.bind
-        )
-        return bracketed(bind)
+        bind = self.settings.bind
+        return bracketed({"0.0.0.0": "127.0.0.1", "::": "::1", "localhost": "127.0.0.1"}.get(bind, bind))
 
     @property
     def url(self) -> str:
@@ -137,12 +134,45 @@ class Deployment(BaseModel):
     def replica_environment(self) -> dict[str, str]:
         return {f"{PREFIX}PUBLIC_URL": self.url} | self.environment
 
+    def check_certificate(self) -> None:
+        certificate, key = self.settings.tls_cert, self.settings.tls_key
+        if certificate and key:
+            try:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(self.folder / certificate, self.folder / key, password="")
+            except OSError as error:
+                raise SetupError(
+                    f"{certificate} and {key} are not a PEM certificate and its unencrypted key: {error}"
+                ) from None
 
-def without_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
+    def read_certificate(self) -> dict[str, bytes]:
+        """The user's TLS certificate and key, under the file names that nginx looks for."""
+        sources = {"tls.crt": self.settings.tls_cert, "tls.key": self.settings.tls_key}
+        return {name: (self.folder / source).read_bytes() for name, source in sources.items() if source}
+
+    def installed_certificate(self) -> dict[str, bytes]:
+        """The copy that nginx reads."""
+        return {file.name: file.read_bytes() for file in self.state_folder.glob("tls/*")}
+
+    def install_certificate(self, files: Mapping[str, bytes]) -> None:
+        """nginx's user in a container must be able to read the copy. The folder around it is private."""
+        tls = self.state_folder / "tls"
+        shutil.rmtree(tls, ignore_errors=True)
+        tls.mkdir()
+        tls.chmod(0o755)
+        for name, content in files.items():
+            (tls / name).write_bytes(content)
+            (tls / name).chmod(0o644)
+
+
+def implied_settings(profile: ProfileName) -> dict[str, str]:
+    """The variables that a profile fixes. Sessions in memory allow a replica only one worker."""
+    workers = {f"{PREFIX}WORKERS": "1"} if PROFILES[profile].sessions == "memory" else {}
+    return {PROFILE: profile, **workers}
 
 
 def state_folder(folder: Path) -> Path:
+    """The private folder of a stack's own files, which is made on first use."""
     state = folder / STATE
     if not state.exists():
         state.mkdir(mode=0o700, exist_ok=True)
@@ -151,6 +181,7 @@ def state_folder(folder: Path) -> Path:
 
 
 def write_private(file: Path, text: str) -> None:
+    """Replaces the file in one step, with one that only this user can read."""
     file.parent.mkdir(exist_ok=True)
     draft = file.with_name(f".{file.name}.new")
     draft.touch(mode=0o600)

@@ -12,13 +12,15 @@ from typing import Any, Literal
 
 from ..settings import PREFIX, PROFILES
 from . import assets, compose_project
-from .deployment import Deployment, without_settings, write_private
-from .runtime import Process, Role, probe, run
+from .deployment import Deployment, write_private
+from .launcher import probe, run, without_settings
+from .runtime import Role, StackProcess
 
 _PORTS: dict[Role, int] = {"replica": 8000, "trial": 8000, "redis": 6379, "sentinel": 26379}
 _FREEZING: dict[int, list[str]] = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}
 _ENGINE_SECONDS = 20  # a busy engine must not be taken for a missing one
 _TEST_NGINX = "sh /etc/mcp-replicas/start.sh write && nginx -t -e stderr -p /tmp/nginx/ -c nginx.conf"
+# The replica's image has neither ps nor curl.
 _KILL_WORKER = 'kill -9 $(grep -ls "^PPid:\\s*1$" /proc/[0-9]*/status | head -1 | cut -d/ -f3)'
 _GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'
 
@@ -31,27 +33,29 @@ def engine_answers() -> bool:
     )
 
 
-class Docker:
+class DockerRuntime:
+    """The `Runtime` that runs each process as a container of docker-compose.yml."""
+
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._state = deployment.state
+        self._state_folder = deployment.state_folder
         deployment.compose_project = deployment.compose_project or compose_project.choose_name(deployment.folder)
-        self.project = deployment.compose_project
-        self._image = f"{self.project}-{deployment.profile}"
+        self.project_name = deployment.compose_project
+        self._image = f"{self.project_name}-{deployment.profile}"
         # Compose runs the image that was built last. This tag keeps the one that belongs to the deployment.
         self._tag = f"revision-{deployment.revision or 'none'}"
 
     def prepare(self) -> None:
         print("Building the image", file=sys.stderr)
         self._tag_image_without_revision()
-        compose_project.mark(self.project, self._deployment.folder)
-        self._stage()
+        compose_project.record_owner(self.project_name, self._deployment.folder)
+        self._write_build_context()
         self._compose("Could not build the image", "build", self._deployment.profile)
         run(["docker", "tag", self._image, f"{self._image}:{self._tag}"], "Could not tag the image")
 
-    def _stage(self) -> None:
-        """The build context: the server's folder, with the library in it."""
-        context, project, settings = self._state / "context", self._deployment.project, self._deployment.settings
+    def _write_build_context(self) -> None:
+        """Copies the server's folder, and puts the library in it."""
+        context, project, settings = self._state_folder / "context", self._deployment.project, self._deployment.settings
         shutil.rmtree(context, ignore_errors=True)
         context.mkdir()
         private_key = settings.tls_key and (self._deployment.folder / settings.tls_key).resolve()
@@ -64,11 +68,14 @@ class Docker:
         (context / ".dockerignore").write_text(assets.ignore_rules(context))
 
     def _tag_image_without_revision(self) -> None:
-        """The one that plain Compose built, which a new build would leave without a name."""
-        for container in compose_project.containers("project", self.project):
+        """Tags the image that plain Compose built, which a new build would leave without a name."""
+        for container in compose_project.containers("project", self.project_name):
             service = compose_project.label_of(container, "service")
             if service in PROFILES and not compose_project.revision_of(container):
-                probe(["docker", "tag", container["Image"], f"{self.project}-{service}:revision-none"], _ENGINE_SECONDS)
+                probe(
+                    ["docker", "tag", container["Image"], f"{self.project_name}-{service}:revision-none"],
+                    _ENGINE_SECONDS,
+                )
                 return
 
     def _select_image(self) -> None:
@@ -79,7 +86,7 @@ class Docker:
 
     def discard_other_builds(self) -> None:
         self._select_image()
-        filters = [f"--filter=reference={self.project}-{profile}:revision-*" for profile in PROFILES]
+        filters = [f"--filter=reference={self.project_name}-{profile}:revision-*" for profile in PROFILES]
         images = probe(["docker", "images", "--format={{.Repository}}:{{.Tag}}", *filters], _ENGINE_SECONDS).split()
         others = {*images} - {f"{self._image}:{self._tag}"}
         if others:
@@ -90,7 +97,7 @@ class Docker:
         self._compose("The server cannot start", "run", "--rm", "--no-deps", self._deployment.profile, app, *options)
 
     def check_nginx(self) -> None:
-        (self._state / "tls").mkdir(exist_ok=True)  # or Docker would, as root
+        (self._state_folder / "tls").mkdir(exist_ok=True)  # or Docker would, as root
         command = ["--entrypoint=sh", f"nginx-{self._deployment.profile}", "-c", _TEST_NGINX]
         self._compose("nginx cannot start", "run", "--rm", "--no-deps", *command)
 
@@ -116,14 +123,16 @@ class Docker:
     def rebalance(self) -> None:
         """nginx asks Docker's DNS every second."""
 
-    def remove(self, processes: Sequence[Process]) -> None:
-        if handles := [process.handle for process in processes]:
+    def remove(self, processes: Sequence[StackProcess]) -> None:
+        handles = [process.handle for process in processes]
+        if handles:
             run(["docker", "stop", *handles], "Could not stop a container")
             run(["docker", "rm", *handles], "Could not remove a container")
 
     def erase(self, names: Sequence[str]) -> None:
         run(
-            ["docker", "volume", "rm", "--force", *(f"{self.project}_{name}" for name in names)], "Could not erase data"
+            ["docker", "volume", "rm", "--force", *(f"{self.project_name}_{name}" for name in names)],
+            "Could not erase data",
         )
 
     def down(self, *, wipe: bool) -> None:
@@ -134,49 +143,52 @@ class Docker:
     def has_orphans(self) -> bool:
         return False
 
-    def processes(self) -> list[Process]:
-        containers = compose_project.containers("project", self.project)
-        return [process for container in containers if (process := self._describe(container))]
+    def processes(self) -> list[StackProcess]:
+        containers = compose_project.containers("project", self.project_name)
+        return list(filter(None, map(self._describe, containers)))
 
-    def fetch(self, replica: Process, path: Literal["/readyz", "/metrics"]) -> str:
+    def fetch(self, replica: StackProcess, path: Literal["/readyz", "/metrics"]) -> str:
         port = "9100" if path == "/metrics" else "8000"
         return probe(["docker", "exec", replica.handle, "bash", "-c", _GET, port, path]).partition("\n\n")[2]
 
-    def redis_cli(self, process: Process) -> list[str]:
+    def redis_cli(self, process: StackProcess) -> list[str]:
         return ["docker", "exec", "--interactive", process.handle, "sh", "/redis.sh", "cli"]
 
-    def log_of(self, process: Process) -> str:
+    def log_of(self, process: StackProcess) -> str:
         command = ["docker", "logs", "--tail", "200", process.handle]
         return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
     def show_logs(self, *, follow: bool) -> None:
         subprocess.run([*self._command(), "logs", "--tail", "100", *(["--follow"] if follow else [])], env=self._env())
 
-    def signal(self, process: Process, number: int) -> None:
+    def signal(self, process: StackProcess, number: int) -> None:
         action = _FREEZING.get(number, ["kill", f"--signal={number}"])
         run(["docker", *action, process.handle], f"Could not signal {process.name}")
 
-    def kill_worker(self, replica: Process) -> None:
+    def kill_worker(self, replica: StackProcess) -> None:
         run(["docker", "exec", replica.handle, "bash", "-c", _KILL_WORKER], "Could not kill a worker")
 
     @contextlib.contextmanager
-    def cut_off(self, replica: Process) -> Iterator[None]:
-        """Its packets vanish, and no connection is reset."""
+    def cut_off(self, replica: StackProcess) -> Iterator[None]:
+        """Takes the replica off its networks. Its packets vanish, and no connection is reset."""
         names = {"front": [self._deployment.profile, "replica"], "data": []}
         for network in names:
-            run(["docker", "network", "disconnect", f"{self.project}_{network}", replica.handle], "Could not cut off")
+            run(
+                ["docker", "network", "disconnect", f"{self.project_name}_{network}", replica.handle],
+                "Could not cut off",
+            )
         try:
             yield
         finally:
             for network, aliases in names.items():
-                options = [*(f"--alias={alias}" for alias in aliases), f"{self.project}_{network}", replica.handle]
+                options = [*(f"--alias={alias}" for alias in aliases), f"{self.project_name}_{network}", replica.handle]
                 run(["docker", "network", "connect", *options], "Could not reconnect")
 
-    def revive(self, process: Process) -> None:
+    def revive(self, process: StackProcess) -> None:
         run(["docker", "wait", process.handle], f"{process.name} did not stop")
         run(["docker", "start", process.handle], f"Could not start {process.name}")
 
-    def _describe(self, container: dict[str, Any]) -> Process | None:
+    def _describe(self, container: dict[str, Any]) -> StackProcess | None:
         service, state = compose_project.label_of(container, "service"), container["State"]
         roles: tuple[Role, ...] = ("nginx", "redis", "sentinel")
         role = "replica" if service in PROFILES else next((role for role in roles if service.startswith(role)), None)
@@ -185,12 +197,12 @@ class Docker:
         if compose_project.is_trial(container):
             role = "trial"
         networks = container["NetworkSettings"]["Networks"]
-        ip = networks.get(f"{self.project}_{'front' if service in PROFILES else 'data'}", {}).get("IPAddress", "")
+        ip = networks.get(f"{self.project_name}_{'front' if service in PROFILES else 'data'}", {}).get("IPAddress", "")
         address = f"{ip}:{_PORTS[role]}" if role in _PORTS else f"{self._deployment.host}:{self._deployment.port}"
         name = {"replica": container["Config"]["Hostname"], "trial": "trial", "nginx": "nginx"}.get(role, service)
         has_crashed = container["RestartCount"] > 0 or state["Status"] in ("exited", "dead")
         revision = compose_project.revision_of(container)
-        return Process(role, name, state["Pid"] or None, address, container["Id"], has_crashed, revision=revision)
+        return StackProcess(role, name, state["Pid"] or None, address, container["Id"], has_crashed, revision=revision)
 
     def _up(self, failure: str, *arguments: str) -> None:
         self._compose(failure, "up", "--detach", "--no-deps", "--no-recreate", "--no-build", *arguments)
@@ -204,16 +216,16 @@ class Docker:
         files = [path for path in (file, *map(file.with_suffix, (".override.yml", ".override.yaml"))) if path.exists()]
         profiles = [deployment.profile, *(["ha"] if deployment.ha else [])]
         options = [*(f"--file={path}" for path in files), *(f"--profile={profile}" for profile in profiles)]
-        return ["docker", "compose", f"--project-name={self.project}", f"--env-file={os.devnull}", *options]
+        return ["docker", "compose", f"--project-name={self.project_name}", f"--env-file={os.devnull}", *options]
 
     def _env(self) -> dict[str, str]:
-        deployment, env_file = self._deployment, self._state / "replica.env"
+        deployment, env_file = self._deployment, self._state_folder / "replica.env"
         variables = deployment.replica_environment | {compose_project.REVISION: deployment.revision}
         write_private(env_file, "".join(f"{name}={_quoted(value)}\n" for name, value in variables.items()))
         return without_settings() | {name: value for name, value in variables.items() if name.startswith(PREFIX)} | {
             "APP": deployment.project.app,
             "APP_DIR": ".",
-            "BUILD_CONTEXT": str(self._state / "context"),
+            "BUILD_CONTEXT": str(self._state_folder / "context"),
             "DOCKERFILE": str(assets.locate(deployment.folder, "services/Dockerfile")),
             "ENV_FILE": str(env_file),
             "HA": "1" if deployment.ha else "",
@@ -221,7 +233,7 @@ class Docker:
             "PORT": str(deployment.port),
             "REPLICAS": str(deployment.replicas),
             "STOP_SECONDS": str(deployment.stop_seconds),
-            "TLS_DIR": str(self._state / "tls"),
+            "TLS_DIR": str(self._state_folder / "tls"),
         }  # fmt: skip
 
 

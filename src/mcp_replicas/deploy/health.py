@@ -10,34 +10,37 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import SetupError
 from .deployment import Deployment
-from .runtime import PROBE_SECONDS, Process, Runtime, probe
+from .launcher import PROBE_SECONDS, START_SECONDS, probe
+from .runtime import Runtime, StackProcess
 
-START_SECONDS = 60
 REDIS_SECONDS = 15  # for a replica that runs but cannot reach Redis
 
 
 class Health:
+    """Asks a stack's processes whether they are ready: a replica by /readyz, nginx by /healthz, and Redis by PING."""
+
     def __init__(self, deployment: Deployment, runtime: Runtime) -> None:
         self._deployment = deployment
         self._runtime = runtime
 
-    def obstacles(self, processes: Sequence[Process]) -> list[str | None]:
-        """For each, why it is not healthy."""
+    def unready_reasons(self, processes: Sequence[StackProcess]) -> list[str | None]:
+        """For each process, why it is not ready, or None if it is."""
         with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(self._obstacle, processes))
+            return list(pool.map(self._unready_reason, processes))
 
-    def wait(self, is_awaited: Callable[[Process], bool], *, may_have_crashed: bool = False) -> None:
+    def wait(self, is_awaited: Callable[[StackProcess], bool], *, may_have_crashed: bool = False) -> None:
+        """Returns once each awaited process has been ready. Raises a `SetupError` with the log of one that fails."""
         started, healthy = time.monotonic(), set[str]()
         while waiting := [p for p in self._runtime.processes() if is_awaited(p) and p.handle not in healthy]:
             for process in waiting:
                 if process.has_crashed and not may_have_crashed:
                     raise self._failure(process, "failed to start")
-            for process, obstacle in zip(waiting, self.obstacles(waiting), strict=True):
-                patience = REDIS_SECONDS if (obstacle or "").startswith("Redis") else START_SECONDS
-                if obstacle is None:
+            for process, reason in zip(waiting, self.unready_reasons(waiting), strict=True):
+                patience = REDIS_SECONDS if (reason or "").startswith("Redis") else START_SECONDS
+                if reason is None:
                     healthy.add(process.handle)
                 elif time.monotonic() > started + patience:
-                    raise self._failure(process, f"is not healthy after {patience} s ({obstacle})")
+                    raise self._failure(process, f"is not healthy after {patience} s ({reason})")
             time.sleep(0.05)
 
     def has_auth(self) -> bool | None:
@@ -52,7 +55,7 @@ class Health:
             return None
         return False
 
-    def _obstacle(self, process: Process) -> str | None:
+    def _unready_reason(self, process: StackProcess) -> str | None:
         if process.pid is None:
             return "not running"
         if process.role in ("replica", "trial"):
@@ -60,11 +63,11 @@ class Health:
             status = json.loads(body)["status"] if body else "no answer"
             return None if status == "ok" else str(status)
         if process.role == "nginx":
-            return self._nginx_obstacle()
+            return self._nginx_unready_reason()
         answer = probe([*self._runtime.redis_cli(process), "ping"]).strip()
         return None if answer == "PONG" else answer or "no answer"
 
-    def _nginx_obstacle(self) -> str | None:
+    def _nginx_unready_reason(self) -> str | None:
         try:
             self._open(urllib.request.Request(self._deployment.url.removesuffix("/mcp") + "/healthz"))
         except OSError as error:
@@ -83,7 +86,7 @@ class Health:
         opener.add_handler(urllib.request.HTTPDefaultErrorHandler())
         opener.open(request, timeout=PROBE_SECONDS).close()
 
-    def _failure(self, process: Process, what: str) -> SetupError:
+    def _failure(self, process: StackProcess, what: str) -> SetupError:
         lines = self._runtime.log_of(process).splitlines()
         plain = [line for line in lines if not line.startswith("{") and "[INFO]" not in line]
         # A replica's first error is the cause, and those after it are gunicorn giving up.

@@ -1,4 +1,7 @@
-"""Moving between one Redis and three under Sentinel, without losing a write."""
+"""Three Redis nodes under Sentinel: waits until they could fail over, and returns to one node without losing a write.
+
+A node is *closed* while services/redis.sh keeps clients out of it, because it may lack the newest data.
+"""
 
 import itertools
 import re
@@ -6,16 +9,18 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..errors import SetupError
-from .health import START_SECONDS
-from .runtime import REDIS_NODES, SENTINELS, Process, Runtime, probe
+from .launcher import START_SECONDS, probe
+from .runtime import REDIS_NODES, SENTINELS, Runtime, StackProcess
 
 
-def info(runtime: Runtime, process: Process, section: str) -> dict[str, str]:
+def info(runtime: Runtime, process: StackProcess, section: str) -> dict[str, str]:
+    """The fields of one section of Redis's INFO. It is empty if the process does not answer."""
     lines = probe([*runtime.redis_cli(process), "info", section]).splitlines()
     return {name: value for name, _, value in (line.partition(":") for line in lines)}
 
 
-def primary(runtime: Runtime) -> Process | None:
+def primary(runtime: Runtime) -> StackProcess | None:
+    """The node that takes writes, unless none or several say that they do."""
     nodes = [process for process in runtime.processes() if process.role == "redis"]
     primaries = [node for node in nodes if info(runtime, node, "replication").get("role") == "master"]
     return primaries[0] if len(primaries) == 1 else None
@@ -46,7 +51,7 @@ def _explanations(runtime: Runtime) -> Iterator[str]:
             yield f"{process.name}: {reason}"
 
 
-def why_closed(runtime: Runtime, node: Process) -> str | None:
+def why_closed(runtime: Runtime, node: StackProcess) -> str | None:
     """What services/redis.sh last said that the node waits for, or None if it is not closed."""
     if probe([*runtime.redis_cli(node), "acl", "whoami"]).strip() != "joining":
         return None
@@ -54,7 +59,7 @@ def why_closed(runtime: Runtime, node: Process) -> str | None:
     return reasons[-1] if reasons else "closed"
 
 
-def _could_fail_over(runtime: Runtime, sentinel: Process) -> bool:
+def _could_fail_over(runtime: Runtime, sentinel: StackProcess) -> bool:
     view = info(runtime, sentinel, "sentinel").get("master0", "")
     if "status=ok" not in view or not view.endswith("slaves=2,sentinels=3"):
         return False
@@ -71,11 +76,11 @@ def leave(runtime: Runtime) -> None:
     nodes = [process for process in runtime.processes() if process.role == "redis"]
     first = next(node for node in nodes if node.name == REDIS_NODES[0])
 
-    def is_level() -> bool:
+    def have_caught_up() -> bool:
         offsets = {info(runtime, node, "replication").get("master_repl_offset") for node in nodes}
         return len(offsets) == 1 and None not in offsets
 
-    wait_for(is_level, "Redis's replicas did not catch up")
+    wait_for(have_caught_up, "Redis's replicas did not catch up")
     probe([*runtime.redis_cli(first), "replicaof", "no", "one"])
     if probe([*runtime.redis_cli(first), "config", "rewrite"]).strip() != "OK":
         raise SetupError("Could not make the first Redis the primary")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..errors import SetupError
 from .deployment import state_folder
+from .launcher import treat_sigterm_as_ctrl_c
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -18,8 +19,7 @@ _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @contextlib.contextmanager
 def exclusively(folder: Path) -> Iterator[None]:
     """One command at a time changes a folder's stack, and cleans up on SIGTERM as on Ctrl-C."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    treat_sigterm_as_ctrl_c()
     with (state_folder(folder) / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -34,7 +34,7 @@ def exclusively(folder: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_UN)
 
 
-def run_to_the_end(work: Callable[[], None]) -> None:
+def run_uninterrupted(work: Callable[[], None]) -> None:
     """Does `work` in a process that finishes it even if this command is interrupted or killed.
 
     That process shares the folder's lock, so the next command waits for it. Its failure is raised here.

@@ -9,8 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import urllib.error
-import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -21,25 +19,31 @@ from uv import find_uv_bin
 
 from ..settings import PREFIX, bracketed
 from . import assets, programs
-from .deployment import Deployment, without_settings, write_private
+from .deployment import Deployment, write_private
+from .launcher import http_get, run, without_settings
 from .ports import free_port
-from .runtime import PROBE_SECONDS, REDIS_NODES, SENTINELS, STOP_ORDER, Process, Role, run
+from .runtime import REDIS_NODES, SENTINELS, STOP_ORDER, Role, StackProcess
 from .supervisor import Supervisor
 
 _LOCK = assets.SHIPPED / "services/requirements.lock"
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class Native:
+class NativeRuntime:
+    """The `Runtime` that runs local processes under supervisord, by the scripts that the containers run too.
+
+    Each process has a loopback port, kept in ports.json. A subclass may override `replica_command` to put another
+    server behind the same nginx and Redis, as the benchmark does. That server must answer /readyz and /healthz.
+    """
+
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._state = state = deployment.state
+        self._state_folder = state = deployment.state_folder
         self._supervisor = Supervisor(state)
         self._data = state / "data"
         self._secrets = self._data / "secrets"
         self._redis_script = assets.locate(deployment.folder, "services/redis.sh")
         self._nginx_script = assets.locate(deployment.folder, "nginx") / "start.sh"
-        self._first_pids: dict[str, int] = {}
+        self._first_pids: dict[str, int] = {}  # a program whose pid has changed since has crashed
 
     def prepare(self) -> None:
         programs.find("nginx")
@@ -58,7 +62,7 @@ class Native:
     def _venv(self) -> Path:
         """One for each set of dependencies, so that a failed install leaves running replicas as they were."""
         library = hashlib.sha256(_LOCK.read_bytes() + bytes(assets.PACKAGE)).hexdigest()[:8]
-        return self._state / "venvs" / f"{self._deployment.dependencies}-{library}"
+        return self._state_folder / "venvs" / f"{self._deployment.dependencies}-{library}"
 
     def _install(self) -> None:
         project, uv = self._deployment.project, find_uv_bin()
@@ -73,7 +77,7 @@ class Native:
 
     def discard_other_builds(self) -> None:
         if not self.processes():  # after an upgrade of mcp-replicas, even this deployment's replicas use another
-            for venv in {*self._state.glob("venvs/*")} - {self._venv}:
+            for venv in {*self._state_folder.glob("venvs/*")} - {self._venv}:
                 shutil.rmtree(venv)
 
     def check_app(self, *options: str) -> None:
@@ -81,7 +85,7 @@ class Native:
         run([*self._serve(), *options], "The server cannot start", env=env, cwd=self._deployment.project.root)
 
     def check_nginx(self) -> None:
-        with tempfile.TemporaryDirectory(dir=self._state) as folder:
+        with tempfile.TemporaryDirectory(dir=self._state_folder) as folder:
             # A test opens the listening socket, so it gets one that nothing else uses.
             own = {"RUN_DIR": folder, "LISTEN": f"127.0.0.1:{free_port()}", "UPSTREAM": self._address("trial")}
             env = without_settings() | self._nginx_environment() | own
@@ -111,11 +115,14 @@ class Native:
             numbers = [int(process.name.rpartition("-")[2]) for process in self._of("replica")]
             self._start_replica(f"replica-{max(numbers, default=0) + 1}")
 
+    def replica_command(self, port: int) -> list[str]:
+        return [*self._serve(), "--port", str(port)]
+
     def _start_replica(self, name: str) -> None:
         deployment = self._deployment
         self._forget_ports([name, f"{name}-metrics"])
         own = {f"{PREFIX}REPLICA": name, f"{PREFIX}METRICS_PORT": str(self._port(f"{name}-metrics"))}
-        command = [*self._serve(), "--port", str(self._port(name))]
+        command = self.replica_command(self._port(name))
         self._supervisor.write(name, command, self._replica_environment() | own, deployment.project.root)
         self._supervisor.start(name, deployment.stop_seconds, deployment.revision)
 
@@ -131,7 +138,7 @@ class Native:
             if nginx.pid:
                 os.kill(nginx.pid, signal.SIGHUP)
 
-    def remove(self, processes: Sequence[Process]) -> None:
+    def remove(self, processes: Sequence[StackProcess]) -> None:
         self._supervisor.remove([process.handle for process in processes])
         for process in processes:
             self._first_pids.pop(process.name, None)
@@ -149,50 +156,44 @@ class Native:
     def has_orphans(self) -> bool:
         return self._supervisor.has_orphans()
 
-    def processes(self) -> list[Process]:
+    def processes(self) -> list[StackProcess]:
         found = [self._describe(name, info) for name, info in self._supervisor.programs().items()]
         return sorted(found, key=lambda process: (len(process.name), process.name))
 
-    def fetch(self, replica: Process, path: Literal["/readyz", "/metrics"]) -> str:
+    def fetch(self, replica: StackProcess, path: Literal["/readyz", "/metrics"]) -> str:
         port = self._port(f"{replica.name}-metrics" if path == "/metrics" else replica.name)
-        try:
-            response = _direct.open(f"http://127.0.0.1:{port}{path}", timeout=PROBE_SECONDS)
-        except urllib.error.HTTPError as refusal:
-            response = refusal
-        except OSError:
-            return ""
-        with response:
-            return str(response.read().decode())
+        _, body = http_get(f"http://127.0.0.1:{port}{path}")
+        return body
 
-    def redis_cli(self, process: Process) -> list[str]:
+    def redis_cli(self, process: StackProcess) -> list[str]:
         variables = [f"{name}={value}" for name, value in self._redis_environment(process.name).items()]
         return ["env", *variables, "sh", str(self._redis_script), "cli"]
 
-    def log_of(self, process: Process) -> str:
+    def log_of(self, process: StackProcess) -> str:
         return self._supervisor.log(process.name).read_text(errors="replace")
 
     def show_logs(self, *, follow: bool) -> None:
         names = [f"{process.name}.log" for process in self.processes()]
-        subprocess.run(["tail", "-n", "100", *(["-F"] if follow else []), *names], cwd=self._state / "logs")
+        subprocess.run(["tail", "-n", "100", *(["-F"] if follow else []), *names], cwd=self._state_folder / "logs")
 
-    def signal(self, process: Process, number: int) -> None:
+    def signal(self, process: StackProcess, number: int) -> None:
         assert process.pid is not None
         os.killpg(process.pid, number)  # supervisord gives each program a process group
 
-    def kill_worker(self, replica: Process) -> None:
+    def kill_worker(self, replica: StackProcess) -> None:
         psutil.Process(replica.pid).children()[0].kill()
 
-    def revive(self, process: Process) -> None:
-        """supervisord does."""
+    def revive(self, process: StackProcess) -> None:
+        """supervisord restarts it by itself."""
 
-    def _describe(self, name: str, info: dict[str, Any]) -> Process:
+    def _describe(self, name: str, info: dict[str, Any]) -> StackProcess:
         role = next(role for role in STOP_ORDER if name.startswith(role))
         address = f"{self._deployment.host}:{self._deployment.port}" if role == "nginx" else self._address(name)
         has_crashed = not info["pid"] or self._first_pids.setdefault(name, info["pid"]) != info["pid"]
         is_stopping, revision = info["statename"] == "STOPPING", self._supervisor.revision_of(name)
-        return Process(role, name, info["pid"] or None, address, name, has_crashed, is_stopping, revision)
+        return StackProcess(role, name, info["pid"] or None, address, name, has_crashed, is_stopping, revision)
 
-    def _of(self, role: Role) -> list[Process]:
+    def _of(self, role: Role) -> list[StackProcess]:
         return [process for process in self.processes() if process.role == role]
 
     def _serve(self) -> list[str]:
@@ -222,14 +223,16 @@ class Native:
         }
 
     def _write_nginx(self) -> Path:
-        return self._supervisor.write("nginx", ["sh", self._nginx_script], self._nginx_environment(), self._state)
+        return self._supervisor.write(
+            "nginx", ["sh", self._nginx_script], self._nginx_environment(), self._state_folder
+        )
 
     def _nginx_environment(self) -> dict[str, str]:
         deployment, bind = self._deployment, self._deployment.settings.bind
         return {
             "NGINX_BINARY": str(programs.find("nginx")),
-            "RUN_DIR": str(self._state / "nginx"),
-            "TLS_DIR": str(self._state / "tls"),
+            "RUN_DIR": str(self._state_folder / "nginx"),
+            "TLS_DIR": str(self._state_folder / "tls"),
             "LISTEN": f"{bracketed(bind)}:{deployment.port}",
             "UPSTREAM": " ".join(replica.address for replica in self._of("replica")),
             "PROXY_SECRET_FILE": str(self._secrets / "proxy-secret"),
@@ -242,16 +245,17 @@ class Native:
     def _port(self, name: str) -> int:
         ports = self._ports()
         while name not in ports:
-            if (port := free_port()) not in (*ports.values(), self._deployment.port):
+            port = free_port()
+            if port not in (*ports.values(), self._deployment.port):
                 ports[name] = port
-                write_private(self._state / "ports.json", json.dumps(ports))
+                write_private(self._state_folder / "ports.json", json.dumps(ports))
         return ports[name]
 
     def _forget_ports(self, names: Sequence[str]) -> None:
         kept = {name: port for name, port in self._ports().items() if name not in names}
-        write_private(self._state / "ports.json", json.dumps(kept))
+        write_private(self._state_folder / "ports.json", json.dumps(kept))
 
     def _ports(self) -> dict[str, int]:
         with contextlib.suppress(FileNotFoundError):
-            return dict(json.loads((self._state / "ports.json").read_text()))
+            return dict(json.loads((self._state_folder / "ports.json").read_text()))
         return {}

@@ -1,3 +1,5 @@
+"""Finds free ports, and explains why a port cannot be used."""
+
 import errno
 import fcntl
 import os
@@ -20,13 +22,14 @@ def free_port() -> int:
         file.seek(0)
         last = int(file.read() or random.choice(_PORTS))
         in_turn = chain(range(last + 1, _PORTS.stop), _PORTS)
-        port = next(port for port in in_turn if _obstacle("127.0.0.1", port) is None)
+        port = next(port for port in in_turn if _listen_error("127.0.0.1", port) is None)
         file.truncate(0)
         file.write(str(port))
     return port
 
 
 def private_folder() -> Path:
+    """A temporary folder that all of this user's stacks share."""
     folder = Path(tempfile.gettempdir(), f"mcp-replicas-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
@@ -35,14 +38,15 @@ def private_folder() -> Path:
 
 
 def require_free(host: str, port: int) -> None:
-    if (error := _obstacle(host, port)) is None:
+    error = _listen_error(host, port)
+    if error is None:
         return
     if error.errno == errno.EADDRINUSE:
         raise SetupError(f"Port {port} is in use. Stop what listens there, or choose another with PORT= (--port).")
     raise SetupError(f"Cannot listen on {host} port {port}: {error.strerror}")
 
 
-def _obstacle(host: str, port: int) -> OSError | None:
+def _listen_error(host: str, port: int) -> OSError | None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:

@@ -18,6 +18,8 @@ CACHE = user_cache_path("mcp-replicas")
 
 
 class _Program(NamedTuple):
+    """The oldest version that will do, the conda package to install otherwise, and the program's path in that."""
+
     oldest: tuple[int, ...]
     package: str
     path: str
@@ -37,13 +39,15 @@ _PROGRAMS = {
 @functools.cache
 def find(name: str) -> Path:
     program = _PROGRAMS[name]
-    if (on_path := shutil.which(name)) and _version(on_path) >= program.oldest:
+    on_path = shutil.which(name)
+    if on_path and _version(on_path) >= program.oldest:
         return Path(on_path).absolute()
     prefix = CACHE / re.sub(r"\W+", "-", program.package).strip("-")
     prefix.mkdir(parents=True, exist_ok=True)
     with (prefix / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (done := prefix / ".installed").exists():
+        done = prefix / ".installed"
+        if not done.exists():
             print(f"Installing {program.package} from conda-forge into {prefix}", file=sys.stderr)
             _install(program.package, prefix)
             done.touch()

@@ -14,6 +14,8 @@ _NOT_SOURCE = {".git", ".mcp-replicas", "node_modules", "__pycache__", ".mypy_ca
 
 @dataclass(frozen=True)
 class Project:
+    """A project is the folder that goes into an image, or that native replicas run in, and the server in it."""
+
     root: Path
     app: str  # relative to `root`
 
@@ -43,7 +45,7 @@ class Project:
             )
             if folder == str(self.root) and "reports" in folders:  # the load test's
                 folders.remove("reports")
-            yield from (path for name in sorted(names) if (path := Path(folder, name)).is_file())
+            yield from filter(Path.is_file, (Path(folder, name) for name in sorted(names)))
 
     def fingerprint(self) -> str:
         """Changes when any file does, except .env, whose values are compared instead."""

@@ -1,10 +1,17 @@
-"""`init`: gives a project its own copy of the deployment files."""
+"""`init`: gives a project its own copy of the deployment files, and keeps its secrets out of git."""
 
+import re
+import shlex
+import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import SetupError
-from . import assets, git_ignore
+from ..settings import PREFIX
+from . import assets
+from .environment import read_env_file
+from .launcher import probe
 from .project import Project
 
 _FILES = (
@@ -18,10 +25,11 @@ _FILES = (
     *(str(file.relative_to(assets.SHIPPED)) for file in sorted(assets.SHIPPED.glob("[ns]*/kustomization.yaml"))),
     *(str(file.relative_to(assets.SHIPPED)) for file in sorted(assets.SHIPPED.glob("deploy/**/*.yaml"))),
 )
+_GIT_RULES = (".env", "*.key", "*key*.pem", "/tls/", "/reports/")
 
 
 def write(folder: Path, app: str) -> Iterator[tuple[str, bool]]:
-    """Each name, and whether it was written. What exists is left as it is, except that .gitignore may grow."""
+    """Yields each file's name and whether it was written. No existing file changes, but .gitignore may grow."""
     project = Project.of(app, folder)
     if not project.root.is_relative_to(folder):
         raise SetupError(f"{app} is outside this folder, so an image built here cannot hold it")
@@ -29,7 +37,7 @@ def write(folder: Path, app: str) -> Iterator[tuple[str, bool]]:
     if set(app_dir + project.app) & set('$"\\{}#\n'):
         raise SetupError(f"{app} has a character that a compose file would misread")
     had_rules = (folder / ".gitignore").exists()
-    were_added = git_ignore.add_rules(folder)
+    were_added = _add_git_rules(folder)
     yield "rules at the end of .gitignore" if had_rules and were_added else ".gitignore", were_added
     defaults = {
         "${APP_DIR:-services/counter}": f"${{APP_DIR:-{app_dir}}}",
@@ -53,6 +61,50 @@ def write(folder: Path, app: str) -> Iterator[tuple[str, bool]]:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(text)
         yield name, is_new
-    if is_new := not (folder / assets.VENDORED).exists():
+    is_new = not (folder / assets.VENDORED).exists()
+    if is_new:
         assets.vendor(folder)
     yield f"{assets.VENDORED}/", is_new
+
+
+def _add_git_rules(folder: Path) -> bool:
+    """Appends the rules that the folder's .gitignore lacks, and returns whether there were any."""
+    file = folder / ".gitignore"
+    if file.is_symlink():
+        raise SetupError(f"{file} is a symbolic link, which git does not read, so .env would not be ignored")
+    rules = [*_GIT_RULES, *_tls_key_rule(folder)]
+    _warn_of_tracked_secrets(folder)
+
+    # As bytes: git asks for no encoding, and the line endings are the user's.
+    own = file.read_bytes() if file.exists() else b""
+    # The last match wins, so a rule above a line with "!" may have been undone.
+    in_force = re.split(rb"(?m)^!.*", own)[-1].splitlines()
+    missing = [rule.encode() for rule in rules if rule.encode() not in in_force]
+    if not missing:
+        return False
+    newline = b"\r\n" if b"\r\n" in own else b"\n"
+    with file.open("ab") as end:
+        if own and not own.endswith(b"\n"):
+            end.write(newline)
+        for line in (b"# mcp-replicas: tokens, TLS keys and reports", *missing):
+            end.write(line + newline)
+    return True
+
+
+def _tls_key_rule(folder: Path) -> list[str]:
+    setting = read_env_file(folder / ".env").get(f"{PREFIX}TLS_KEY")
+    if not setting:
+        return []
+    key = (folder / setting).resolve()
+    if not key.is_relative_to(folder):
+        return []
+    return ["/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", str(key.relative_to(folder)))]
+
+
+def _warn_of_tracked_secrets(folder: Path) -> None:
+    """No rule applies to a file that is already in git's index."""
+    if not shutil.which("git"):
+        return
+    for name in probe(["git", "-C", str(folder), "ls-files", "-z", "*.env", "*.key"]).split("\0"):
+        if name:
+            print(f"git already tracks {name}. If it is secret: git rm --cached {shlex.quote(name)}", file=sys.stderr)

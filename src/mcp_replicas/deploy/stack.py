@@ -10,15 +10,13 @@ from pathlib import Path
 
 from ..errors import SetupError
 from ..settings import PREFIX
-from . import certificate, changes, docker, high_availability, planning
+from . import docker, high_availability, planning
 from .deployment import TRIAL_FILE, Deployment
 from .health import Health
-from .interruption import exclusively, run_to_the_end
-from .native import Native
+from .interruption import run_uninterrupted
+from .native import NativeRuntime
 from .ports import require_free
-from .runtime import REDIS_NODES, SENTINELS, STOP_ORDER, Process, Role, Runtime
-
-__all__ = ["Stack", "exclusively"]
+from .runtime import REDIS_NODES, SENTINELS, STOP_ORDER, Role, Runtime, StackProcess
 
 # For nginx to learn of a new replica: Docker's DNS is asked each second, and a reloaded nginx's old
 # workers serve for keepalive_min_timeout.
@@ -33,24 +31,29 @@ class Stack:
     the next one knows what to do: it replaces or removes the replicas of any other revision.
     """
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, runtime: Runtime | None = None) -> None:
+        if runtime is None:
+            runtime = docker.DockerRuntime(deployment) if deployment.runtime == "docker" else NativeRuntime(deployment)
         self.deployment = deployment
-        self.runtime: Runtime = docker.Docker(deployment) if deployment.runtime == "docker" else Native(deployment)
+        self.runtime: Runtime = runtime
         self.health = Health(deployment, self.runtime)
 
     @classmethod
     def running(cls, folder: Path) -> "Stack":
+        """The stack that is up in this folder. Raises a `SetupError` if there is none."""
         deployment = planning.last_deployment(folder)
-        if deployment and (stack := cls(deployment)).runtime.processes():
-            return stack
-        if deployment and stack.runtime.has_orphans():
-            raise SetupError("This stack's processes have lost their supervisor. Run `up` or `down`.")
+        if deployment:
+            stack = cls(deployment)
+            if stack.runtime.processes():
+                return stack
+            if stack.runtime.has_orphans():
+                raise SetupError("This stack's processes have lost their supervisor. Run `up` or `down`.")
         raise SetupError("No stack is up in this folder. Start one with `make up` or `mcp-replicas up`.")
 
-    def of(self, role: Role) -> list[Process]:
+    def of(self, role: Role) -> list[StackProcess]:
         return [process for process in self.runtime.processes() if process.role == role]
 
-    def is_outdated(self, process: Process) -> bool:
+    def is_outdated(self, process: StackProcess) -> bool:
         return process.role == "replica" and process.revision != self.deployment.revision
 
     def up(self, before: "Stack | None") -> None:
@@ -58,12 +61,12 @@ class Stack:
         deployment = self.deployment
         if deployment.ha and not deployment.has_own_redis:
             raise SetupError(f"HA=1 runs the bundled Redis: give HA=0 (--no-ha), or unset {PREFIX}REDIS_URL")
-        certificate.check(deployment)
+        deployment.check_certificate()
         if before:
             before._end_trial()
         if before is None or not before.of("replica"):
             self._start_afresh(before)
-        elif changes.needs_restart(before.deployment, deployment) or not before._is_healthy():
+        elif planning.needs_restart(before.deployment, deployment) or not before._is_healthy():
             self._switch_from(before)
         else:
             deployment.revision = before.deployment.revision
@@ -76,8 +79,8 @@ class Stack:
         self.deployment.is_up = False
         if wipe:
             self.deployment = self.deployment.with_settings_of(None).model_copy(update={"ha": False})
-            (self.deployment.state / "replica.env").unlink(missing_ok=True)
-            shutil.rmtree(self.deployment.state / "tls", ignore_errors=True)
+            (self.deployment.state_folder / "replica.env").unlink(missing_ok=True)
+            shutil.rmtree(self.deployment.state_folder / "tls", ignore_errors=True)
         self.deployment.save()
 
     def scale(self, count: int) -> None:
@@ -89,7 +92,7 @@ class Stack:
     def rollout(self, unset: Collection[str] = ()) -> None:
         """Starts each new replica before an old one leaves, so capacity never drops."""
         new = Stack(planning.for_rollout(self.deployment, unset))
-        changes.refuse_unsafe_mix(self.deployment, new.deployment)
+        planning.refuse_unsafe_mix(self.deployment, new.deployment)
         self._end_trial()
         self._restore_redis()
         self._remove_surplus(self.deployment.replicas)
@@ -113,11 +116,11 @@ class Stack:
             before._stop()
         self._require_free_port(before)
         if before:
-            before._make_way_for(self.deployment)
+            before._stop_for(self.deployment)
         new = self.deployment
         last = before.deployment if before else Deployment.load(new.folder)
         try:
-            self._start(certificate.read(new))
+            self._start(new.read_certificate())
         except BaseException:
             self.down()
             # What was asked for may be the cause, so it is forgotten, except for where the data is by now.
@@ -134,10 +137,10 @@ class Stack:
             if before.deployment.ha:
                 # The switch and its undoing both wait for all three nodes, and by then nothing serves.
                 before._start_redis()
-            self._try_beside(before)
-            run_to_the_end(functools.partial(self._take_over_from, before))
+            self._run_trial_beside(before)
+            run_uninterrupted(functools.partial(self._take_over_from, before))
 
-    def _try_beside(self, before: "Stack") -> None:
+    def _run_trial_beside(self, before: "Stack") -> None:
         """Runs one replica, which nginx sends no call, until it is healthy."""
         old, new = before.deployment, self.deployment
         shares_redis = old.runtime == new.runtime and old.has_own_redis and new.has_own_redis
@@ -165,19 +168,19 @@ class Stack:
                 self._remove("redis")
         elif tried.runtime == "native" or docker.engine_answers():
             Stack(tried)._stop()
-        (tried.state / TRIAL_FILE).unlink()
+        (tried.state_folder / TRIAL_FILE).unlink()
 
     def _take_over_from(self, before: "Stack") -> None:
         """The only time in which nothing serves. If the new stack fails in spite of its trial, the old one returns."""
-        old_certificate, new_certificate = certificate.installed(before.deployment), certificate.read(self.deployment)
+        old_certificate, new_certificate = before.deployment.installed_certificate(), self.deployment.read_certificate()
         current = before
         try:
-            before._make_way_for(self.deployment)
+            before._stop_for(self.deployment)
             current = self
             self._start(new_certificate)
         except (SetupError, OSError) as failure:
             try:
-                current._make_way_for(before.deployment)
+                current._stop_for(before.deployment)
                 before._start(old_certificate)
             except (SetupError, OSError) as second:
                 raise SetupError(f"{failure}\nThe old stack could not be started again either: {second}") from None
@@ -190,9 +193,10 @@ class Stack:
     def _is_healthy(self) -> bool:
         """Leaves out the replicas that are to go anyway."""
         staying = [process for process in self.runtime.processes() if not self.is_outdated(process)]
-        return bool(self.of("nginx")) and not any(self.health.obstacles(staying))
+        return bool(self.of("nginx")) and not any(self.health.unready_reasons(staying))
 
-    def _make_way_for(self, new: Deployment) -> None:
+    def _stop_for(self, new: Deployment) -> None:
+        """Stops nginx and the replicas, and Redis too unless the new deployment can use it as it is."""
         old = self.deployment
         self._remove("replica", "nginx")
         if old.ha and not (new.ha and new.runtime == old.runtime):
@@ -210,25 +214,27 @@ class Stack:
         self.runtime.discard_other_builds()
 
     def _start_nginx(self, certificate_files: Mapping[str, bytes]) -> None:
-        certificate.install(self.deployment, certificate_files)
+        self.deployment.install_certificate(certificate_files)
         self.runtime.start_nginx()
         self.health.wait(lambda process: process.role == "nginx")
 
     def _start_redis(self) -> None:
         deployment = self.deployment
         running = {process.handle for process in self.runtime.processes()}
-        self.runtime.start_redis(REDIS_NODES[: self._redis_nodes])
+        self.runtime.start_redis(self._redis_nodes)
         self.health.wait(lambda process: process.role == "redis" and process.handle not in running)
         if deployment.ha:
             self.runtime.start_redis(SENTINELS)
             high_availability.wait_until_protected(self.runtime)
 
     @property
-    def _redis_nodes(self) -> int:
-        return len(REDIS_NODES) if self.deployment.ha else int(self.deployment.has_own_redis)
+    def _redis_nodes(self) -> tuple[str, ...]:
+        if self.deployment.ha:
+            return REDIS_NODES
+        return REDIS_NODES[:1] if self.deployment.has_own_redis else ()
 
     def _has_all_of_redis(self) -> bool:
-        wanted = {*REDIS_NODES[: self._redis_nodes], *(SENTINELS if self.deployment.ha else ())}
+        wanted = {*self._redis_nodes, *(SENTINELS if self.deployment.ha else ())}
         return wanted <= {process.name for process in self.runtime.processes() if process.pid}
 
     def _restore_redis(self) -> None:
@@ -245,14 +251,14 @@ class Stack:
         self._remove_surplus(count)
         for replica in filter(self.is_outdated, self.of("replica")):
             self._add_replicas(1)
-            self._let_nginx_learn()
-            self._retire([replica])
+            self._wait_for_nginx_to_see_replicas()
+            self._remove_replicas([replica])
         missing = count - len(self.of("replica"))
         if missing:
             self._add_replicas(missing)
-            self._let_nginx_learn()
+            self._wait_for_nginx_to_see_replicas()
         if not self.of("nginx"):
-            self._start_nginx(certificate.read(self.deployment))
+            self._start_nginx(self.deployment.read_certificate())
         self.runtime.discard_other_builds()
 
     def _remove_surplus(self, count: int) -> None:
@@ -262,23 +268,23 @@ class Stack:
         replicas = self.of("replica")
         if len(replicas) <= count:
             return
-        obstacles = dict(zip(replicas, self.health.obstacles(replicas), strict=True))
-        replicas.sort(key=lambda replica: (bool(obstacles[replica]), self.is_outdated(replica)))
+        unready_reasons = dict(zip(replicas, self.health.unready_reasons(replicas), strict=True))
+        replicas.sort(key=lambda replica: (bool(unready_reasons[replica]), self.is_outdated(replica)))
         if any(map(self.is_outdated, replicas)):
             time.sleep(SETTLE_SECONDS)  # their successor may have just started
-        self._retire(replicas[count:])
+        self._remove_replicas(replicas[count:])
 
-    def _retire(self, replicas: list[Process]) -> None:
+    def _remove_replicas(self, replicas: list[StackProcess]) -> None:
         self.runtime.remove(replicas)
         self.runtime.rebalance()
         for replica in filter(self.is_outdated, replicas):
             print(f"Stopped {replica.name}, which had other code or settings", file=sys.stderr)
 
     def _add_replicas(self, count: int) -> None:
-        """All of them, healthy, or none."""
+        """Returns once all the new replicas are healthy. If one fails, all of them are removed."""
         handles = {replica.handle for replica in self.of("replica")}
 
-        def is_new(process: Process) -> bool:
+        def is_new(process: StackProcess) -> bool:
             return process.role == "replica" and process.handle not in handles
 
         try:
@@ -288,7 +294,7 @@ class Stack:
             self.runtime.remove(list(filter(is_new, self.runtime.processes())))
             raise
 
-    def _let_nginx_learn(self) -> None:
+    def _wait_for_nginx_to_see_replicas(self) -> None:
         self.runtime.rebalance()
         time.sleep(SETTLE_SECONDS)
 
@@ -298,6 +304,7 @@ class Stack:
 
     @contextlib.contextmanager
     def _undoing_build_of(self, new: "Stack") -> Iterator[None]:
+        """If the block fails before the new deployment is saved, what was built for it is deleted."""
         try:
             yield
         except BaseException:

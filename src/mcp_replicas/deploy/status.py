@@ -6,8 +6,9 @@ from typing import Any, get_args
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..tables import format_table
 from . import high_availability
-from .runtime import Process, Role
+from .runtime import Role, StackProcess
 from .stack import Stack
 
 _LOAD = {
@@ -18,7 +19,7 @@ _LOAD = {
 }
 
 
-def totals(stack: Stack, replica: Process) -> Counter[str]:
+def totals(stack: Stack, replica: StackProcess) -> Counter[str]:
     """Each metric, summed over its labels."""
     sums: Counter[str] = Counter()
     for family in text_string_to_metric_families(stack.runtime.fetch(replica, "/metrics")):
@@ -28,16 +29,17 @@ def totals(stack: Stack, replica: Process) -> Counter[str]:
 
 
 def describe(stack: Stack) -> dict[str, Any]:
+    """What `status --json` prints."""
     processes, rows = stack.runtime.processes(), []
-    for process, obstacle in zip(processes, stack.health.obstacles(processes), strict=True):
+    for process, problem in zip(processes, stack.health.unready_reasons(processes), strict=True):
         row: dict[str, Any] = {name: getattr(process, name) for name in ("role", "name", "pid", "address")}
-        if obstacle is None and process.role == "redis" and stack.deployment.ha:
-            obstacle = high_availability.why_closed(stack.runtime, process)
-        row["healthy"] = obstacle is None
+        if problem is None and process.role == "redis" and stack.deployment.ha:
+            problem = high_availability.why_closed(stack.runtime, process)
+        row["healthy"] = problem is None
         if stack.is_outdated(process):
             row["outdated"] = True
-        if obstacle:
-            row["problem"] = obstacle
+        if problem:
+            row["problem"] = problem
         elif process.role == "replica":
             sums = totals(stack, process)
             row["load"] = {name: sums[metric] for metric, name in _LOAD.items()}
@@ -53,7 +55,7 @@ def describe(stack: Stack) -> dict[str, Any]:
     }
 
 
-def _unfinished(stack: Stack, processes: Sequence[Process]) -> list[str]:
+def _unfinished(stack: Stack, processes: Sequence[StackProcess]) -> list[str]:
     """How the processes differ from the saved deployment."""
     roles, wanted = Counter(process.role for process in processes), stack.deployment.replicas
     outdated = sum(map(stack.is_outdated, processes))
@@ -70,15 +72,15 @@ def _unfinished(stack: Stack, processes: Sequence[Process]) -> list[str]:
 
 
 def as_text(status: dict[str, Any]) -> str:
-    lines = [f"{status['url']}  profile {status['profile']}, runtime {status['runtime']}"]
+    rows = []
     for row in status["processes"]:
         load = ", ".join(f"{count:,} {name}" for name, count in row.get("load", {}).items())
         health = "healthy" if row["healthy"] else f"UNHEALTHY: {row['problem']}"
         if row.get("outdated"):
             health += ", OUTDATED"
-        lines.append(
-            f"  {row['role']:<9}{row['name']:<14}pid {row['pid'] or '-':<8}{row['address']:<22}{health}  {load}"
-        )
+        rows.append([row["role"], row["name"], f"pid {row['pid'] or '-'}", row["address"], f"{health}  {load}"])
+    heading = f"{status['url']}  profile {status['profile']}, runtime {status['runtime']}"
+    lines = [heading, format_table(rows, indent="  ")]
     if status["unfinished"]:
         lines.append(f"UNFINISHED: {'; '.join(status['unfinished'])}. Unless a command is still at work, run `up`.")
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join(lines)

@@ -1,4 +1,9 @@
-"""A private supervisord, whose programs come and go while it runs."""
+"""A private supervisord for each native stack, whose programs come and go while it runs.
+
+If supervisord is killed, its programs run on as *orphans*. To find those, each program is started with a marker file
+of the stack's open, which its children inherit. That proves whose a process is, whereas a saved pid may since have
+been reused, or copied with the folder.
+"""
 
 import contextlib
 import hashlib
@@ -6,20 +11,21 @@ import shlex
 import sys
 import time
 import xmlrpc.client
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 from supervisor.xmlrpc import SupervisorTransport
 
-from . import orphans
-from .deployment import without_settings, write_private
+from .deployment import write_private
+from .launcher import run, without_settings
 from .ports import private_folder
-from .runtime import run
+from .runtime import STOP_ORDER
 
 _POLL = 0.02
 _ORPHAN_SECONDS = 40  # a replica's, with the default grace
+_MARKER_FD = 7  # a plain sh has only 0 to 9, and services/redis.sh uses 9 for its lock
 
 # Users' text goes into the shell scripts, quoted, and never into these files.
 _CONFIG = """\
@@ -49,8 +55,14 @@ stdout_logfile_backups=2
 
 
 class Supervisor:
+    """Keeps named programs running after the command that started them has ended.
+
+    `write` describes a program and `start` runs it. supervisord itself starts with the first program. Any number of
+    these objects may refer to the same state folder, since all that they know is in it.
+    """
+
     def __init__(self, state: Path) -> None:
-        self._state = state
+        self._state_folder = state
         # A socket's path is limited to about 100 bytes, which a project's folder may exceed.
         self._socket = private_folder() / f"{hashlib.sha256(bytes(state)).hexdigest()[:16]}.sock"
 
@@ -66,19 +78,24 @@ class Supervisor:
             return {}
 
     def write(self, name: str, command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> Path:
-        """Secrets stay in this private script, out of the process list."""
+        """Writes the script that runs a program. Secrets stay in this private file, out of the process list."""
         exports = [f"export {key}={shlex.quote(value)}" for key, value in env.items() if key.isidentifier()]
-        lines = ["set -e", orphans.marking_line(self._state, name), *exports, f"cd {shlex.quote(str(cwd))}"]
+        marker = self._state_folder / "marks" / name.partition("-")[0]  # one for each role
+        marker.parent.mkdir(exist_ok=True)
+        lines = ["set -e", f"exec {_MARKER_FD}>>{shlex.quote(str(marker))}", *exports, f"cd {shlex.quote(str(cwd))}"]
         lines.append(f'exec {shlex.join(map(str, command))} "$@"\n')
-        write_private(script := self._state / "programs" / f"{name}.sh", "\n".join(lines))
+        script = self._state_folder / "programs" / f"{name}.sh"
+        write_private(script, "\n".join(lines))
         return script
 
     def start(self, name: str, stop_seconds: int = 10, revision: str = "") -> None:
         """Runs what `write` wrote, and restarts it whenever it dies."""
         self._ensure_daemon()
         self.log(name).write_text("")
-        write_private(self._state / "programs" / f"{name}.revision", revision)
-        write_private(self._state / "programs" / f"{name}.conf", _PROGRAM.format(name=name, stop_seconds=stop_seconds))
+        write_private(self._state_folder / "programs" / f"{name}.revision", revision)
+        write_private(
+            self._state_folder / "programs" / f"{name}.conf", _PROGRAM.format(name=name, stop_seconds=stop_seconds)
+        )
         self._rpc.reloadConfig()
         self._rpc.addProcessGroup(name)
         while not self.programs()[name]["start"]:
@@ -86,7 +103,7 @@ class Supervisor:
 
     def revision_of(self, name: str) -> str:
         try:
-            return (self._state / "programs" / f"{name}.revision").read_text()
+            return (self._state_folder / "programs" / f"{name}.revision").read_text()
         except FileNotFoundError:
             return ""
 
@@ -103,7 +120,7 @@ class Supervisor:
             time.sleep(_POLL)
         for name in names:
             for suffix in ("conf", "sh", "revision"):
-                (self._state / "programs" / f"{name}.{suffix}").unlink(missing_ok=True)
+                (self._state_folder / "programs" / f"{name}.{suffix}").unlink(missing_ok=True)
 
     def shut_down(self, stop_seconds: int = _ORPHAN_SECONDS) -> None:
         """Stops supervisord with its programs, and those that outlived an earlier one."""
@@ -111,21 +128,21 @@ class Supervisor:
             daemon.terminate()
             while self._daemon():
                 time.sleep(_POLL)
-        orphans.stop(self._state, stop_seconds)
+        _stop_orphans(self._state_folder, stop_seconds)
 
     def has_orphans(self) -> bool:
-        return not self.programs() and orphans.exist(self._state)
+        return not self.programs() and any(_marked(self._state_folder))
 
     def _daemon(self) -> psutil.Process | None:
         """By its pid file, which still holds when the folder was renamed or the socket is gone."""
         with contextlib.suppress(OSError, ValueError, psutil.Error):
-            daemon = psutil.Process(int((self._state / "supervisord.pid").read_text()))
-            if "supervisor.supervisord" in daemon.cmdline() and self._state.samefile(daemon.cwd()):
+            daemon = psutil.Process(int((self._state_folder / "supervisord.pid").read_text()))
+            if "supervisor.supervisord" in daemon.cmdline() and self._state_folder.samefile(daemon.cwd()):
                 return daemon
         return None
 
     def log(self, name: str) -> Path:
-        return self._state / "logs" / f"{name}.log"
+        return self._state_folder / "logs" / f"{name}.log"
 
     def _ensure_daemon(self) -> None:
         try:
@@ -135,10 +152,39 @@ class Supervisor:
 
     def _start_daemon(self) -> None:
         self.shut_down()  # one that cannot be reached would run a second Redis on the same data
-        (self._state / "logs").mkdir(exist_ok=True)
-        for stale in (self._state / "programs").glob("*.conf"):
+        (self._state_folder / "logs").mkdir(exist_ok=True)
+        for stale in (self._state_folder / "programs").glob("*.conf"):
             stale.unlink()
         self._socket.unlink(missing_ok=True)
-        write_private(self._state / "supervisord.conf", _CONFIG.format(socket=self._socket))
+        write_private(self._state_folder / "supervisord.conf", _CONFIG.format(socket=self._socket))
         command = [sys.executable, "-m", "supervisor.supervisord", "--configuration", "supervisord.conf"]
-        run(command, "supervisord did not start", env=without_settings(), cwd=self._state, is_daemon=True)
+        run(command, "supervisord did not start", env=without_settings(), cwd=self._state_folder, is_daemon=True)
+
+
+def _stop_orphans(state: Path, stop_seconds: float) -> None:
+    """Replicas go first, so that their last calls still have nginx and Redis."""
+    if not any(_marked(state)):
+        return
+    for role in STOP_ORDER:
+        deadline, asked = time.monotonic() + stop_seconds, set[psutil.Process]()
+        while family := [process for its_role, process in _marked(state) if its_role == role]:
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if time.monotonic() > deadline:
+                        process.kill()
+                    elif process not in asked and process.parent() not in family:  # a master stops its workers
+                        process.terminate()
+                        asked.add(process)
+            time.sleep(0.05)
+
+
+def _marked(state: Path) -> Iterator[tuple[str, psutil.Process]]:
+    """Each process that holds one of this stack's marker files open, with its role."""
+    marks = (state / "marks").resolve()
+    if not marks.exists():
+        return
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            for file in process.open_files():
+                if file.fd == _MARKER_FD and Path(file.path).parent == marks:
+                    yield Path(file.path).name, process

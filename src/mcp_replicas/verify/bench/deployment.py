@@ -13,9 +13,9 @@ import psutil
 import redis
 
 from ...deploy.assets import SHIPPED
+from ...deploy.launcher import run
 from ...deploy.ports import free_port
 from ...deploy.programs import find
-from ...deploy.runtime import run
 from ...server.serve import KEEP_ALIVE
 from ..client.blocking_http import HttpConnection, NotSent
 from ..client.target import Target

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...deploy import high_availability, status
-from ...deploy.docker import Docker
-from ...deploy.runtime import Process, run
+from ...deploy.docker import DockerRuntime
+from ...deploy.launcher import run
+from ...deploy.runtime import StackProcess
 from ...deploy.stack import Stack
 from ...errors import SetupError
 from . import runtimes, tolerance
@@ -53,7 +54,7 @@ def _kill_worker(stack: Stack, mark: Mark) -> None:
         recover(stack)
 
 
-def _kill(stack: Stack, mark: Mark, process: Process) -> None:
+def _kill(stack: Stack, mark: Mark, process: StackProcess) -> None:
     mark(f"kill -9 {process.role}")
     stack.runtime.signal(process, signal.SIGKILL)
     stack.runtime.revive(process)
@@ -66,7 +67,7 @@ def _kill_replica(stack: Stack, mark: Mark) -> None:
         recover(stack)
 
 
-def _freeze(stack: Stack, mark: Mark, process: Process, seconds: float) -> None:
+def _freeze(stack: Stack, mark: Mark, process: StackProcess, seconds: float) -> None:
     mark(f"freeze {process.role}")
     stack.runtime.signal(process, signal.SIGSTOP)
     try:
@@ -107,7 +108,7 @@ def _restart_nginx(stack: Stack, mark: Mark) -> None:
     _kill(stack, mark, stack.of("nginx")[0])
 
 
-def _primary(stack: Stack) -> Process:
+def _primary(stack: Stack) -> StackProcess:
     if primary := high_availability.primary(stack.runtime):
         return primary
     raise SetupError("Redis has no single primary")
@@ -157,7 +158,7 @@ def _kill_primary(stack: Stack, mark: Mark) -> None:
 
 
 def _cut_network(stack: Stack, mark: Mark) -> None:
-    assert isinstance(stack.runtime, Docker)
+    assert isinstance(stack.runtime, DockerRuntime)
     mark("cut off")
     with stack.runtime.cut_off(stack.of("replica")[0]):
         time.sleep(stack.deployment.settings.replica_timeout + 3)
@@ -178,7 +179,7 @@ def _lose_disk(stack: Stack, mark: Mark) -> None:
     )
 
 
-def _run_id(stack: Stack, node: Process) -> str:
+def _run_id(stack: Stack, node: StackProcess) -> str:
     return high_availability.info(stack.runtime, node, "server").get("run_id", "")
 
 
@@ -200,7 +201,7 @@ def _cut_redis(stack: Stack, mark: Mark) -> None:
         time.sleep(2)  # for it to serve calls again, and for what it sent during the cut to arrive
 
 
-def _requests(stack: Stack, replica: Process) -> int:
+def _requests(stack: Stack, replica: StackProcess) -> int:
     totals = status.totals(stack, replica)
     return totals["mcp_replicas_calls_total"] + totals["mcp_replicas_refusals_total"]
 
@@ -223,14 +224,14 @@ def _fill_redis(stack: Stack, mark: Mark) -> None:
         raise SetupError("Redis refused no write, so this drill showed nothing")
 
 
-def _set_maxmemory(stack: Stack, node: Process, limit: str) -> None:
+def _set_maxmemory(stack: Stack, node: StackProcess, limit: str) -> None:
     failure = f"Could not set the maxmemory of {node.name} to {limit}"
     answer = run([*stack.runtime.redis_cli(node), "config", "set", "maxmemory", limit], failure).strip()
     if answer != "OK":
         raise SetupError(f"{failure}: {answer}")
 
 
-def _out_of_memory_errors(stack: Stack, node: Process) -> str | None:
+def _out_of_memory_errors(stack: Stack, node: StackProcess) -> str | None:
     return high_availability.info(stack.runtime, node, "errorstats").get("errorstat_OOM")
 
 

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from ....deploy.deployment import without_settings
+from ....deploy.launcher import run as run_program
+from ....deploy.launcher import without_settings
 from ....deploy.ports import free_port
-from ....deploy.runtime import run as run_program
 from ...checker.checker import check
 from ...checker.history import ADD, Call, History
 from ..bench import Bench

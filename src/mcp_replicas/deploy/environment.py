@@ -1,8 +1,16 @@
-"""Which of the settings that earlier shells gave still hold, and which may never just disappear."""
+"""Where a stack's settings come from: .env, this shell, and the shells of earlier commands.
 
+The last are *remembered*. docs/commands.md, "What a stack remembers", gives the rules that this module implements.
+"""
+
+import io
 import os
 import sys
 from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+from dotenv.variables import Variable, parse_variables
 
 from ..errors import SetupError
 from ..settings import PREFIX, Settings
@@ -10,22 +18,18 @@ from ..settings import PREFIX, Settings
 PROFILE = f"{PREFIX}PROFILE"
 
 # Without one of these, the stack would come back open, or seem to have lost its data.
-_OUTLASTING_DOWN = tuple(PREFIX + start for start in ("TOKENS", "JWKS_", "JWT_", "TLS_", "REDIS_", "NAME"))
-
-
-def shell_settings() -> dict[str, str]:
-    return settings_in(os.environ)
+_KEPT_AFTER_DOWN = tuple(PREFIX + start for start in ("TOKENS", "JWKS_", "JWT_", "TLS_", "REDIS_", "NAME"))
 
 
 def settings_in(variables: Mapping[str, str]) -> dict[str, str]:
-    """Settings get their proper case, and an empty one counts as unset."""
+    """The `MCP_REPLICAS_*` variables, with their names in upper case. An empty one counts as unset."""
     return {
         name.upper(): value for name, value in variables.items() if name.upper().startswith(PREFIX) and value.strip()
     }
 
 
-def outlasting_down(settings: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in settings.items() if name.startswith(_OUTLASTING_DOWN)}
+def kept_after_down(settings: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in settings.items() if name.startswith(_KEPT_AFTER_DOWN)}
 
 
 def full_names(arguments: Collection[str]) -> set[str]:
@@ -48,8 +52,8 @@ def merge(
 ) -> dict[str, str]:
     """The settings that go before those of .env: the `given` ones, and the `earlier` ones that still hold.
 
-    An earlier one holds until it is unset or its line in .env is edited, so that the newest word counts.
-    Where .env is overruled or takes over, the user is told.
+    An earlier one holds until it is unset or its line in .env is edited, so that the newest value counts.
+    `files_then` is .env as the last command read it. Where .env is overruled or takes over, the user is told.
     """
     for name in unset:
         if name in given:
@@ -76,7 +80,7 @@ def merge(
 
 
 def refuse_silent_loss(old: Settings, new: Settings, unset: Collection[str]) -> None:
-    """Auth, TLS and the place of the data go only when `--unset` names them. Changing them needs no such word."""
+    """Auth, TLS and the place of the data go only when `--unset` names them. They may be changed without it."""
     guarded = ["tls_cert", "tls_key", "redis_url", "name"]
     if not new.has_auth:
         guarded += ["tokens", "jwks_url"]
@@ -98,3 +102,29 @@ def _how_to_unset(names: Collection[str]) -> str:
 
 def _say(note: str) -> None:
     print(note, file=sys.stderr)
+
+
+def read_env_file(file: Path) -> dict[str, str]:
+    """Reads it as Compose does. A line that cannot be read is an error: it might be the one that turns auth on."""
+    try:
+        text = file.read_text(encoding="utf-8-sig") if file.is_file() else ""
+    except UnicodeDecodeError:
+        raise SetupError(f"{file} is not UTF-8") from None
+    values: dict[str, str] = {}
+    for name, value, (source, first_line), is_malformed in parse_stream(io.StringIO(text)):
+        blank_lines = source.removesuffix(source.lstrip()).count("\n")  # the parser includes those before a line
+        place = f"{file}, line {first_line + blank_lines}"
+        if is_malformed or (name and value is None):
+            raise SetupError(f"{place}: expected NAME=value, with any quote closed")
+        if name and value is not None:
+            is_literal = source.partition("=")[2].lstrip().startswith("'")
+            values[name] = value if is_literal else _expand(value, {**os.environ, **values}, place)
+    return values
+
+
+def _expand(value: str, known: dict[str, str], place: str) -> str:
+    parts = list(parse_variables(value))
+    for part in parts:
+        if isinstance(part, Variable) and part.name not in known and part.default is None:
+            raise SetupError(f"{place}: it refers to a variable that is not set. Single quotes keep ${{...}} as text.")
+    return "".join(part.resolve(known) for part in parts)
