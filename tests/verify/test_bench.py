@@ -7,15 +7,22 @@ import pytest
 from starlette.responses import Response
 
 from mcp_replicas.errors import SetupError
-from mcp_replicas.verify.bench import fixed_rate, main, wrk
-from mcp_replicas.verify.bench.bench import Bench
-from mcp_replicas.verify.bench.chart import chart
-from mcp_replicas.verify.bench.client import final_count_checked
-from mcp_replicas.verify.bench.requests import CheckFailed, counter
-from mcp_replicas.verify.bench.results import MEMORY, NGINX_CPU, RATE, REDIS_CPU, REPLICA_CPU, Result
-from mcp_replicas.verify.bench.setups import OURS, TUNED
-from mcp_replicas.verify.bench.suites import sizing
-from mcp_replicas.verify.bench.targets import judge
+from mcp_replicas.verify.bench import generators
+from mcp_replicas.verify.bench.benchmark import main
+from mcp_replicas.verify.bench.comparison import Bench
+from mcp_replicas.verify.bench.contenders import BY_REPLICAS, OURS, TUNED
+from mcp_replicas.verify.bench.output import cpu_chart
+from mcp_replicas.verify.bench.requests import WrongAnswer, counter, final_count_checked
+from mcp_replicas.verify.bench.results import (
+    MEMORY,
+    NGINX_CPU,
+    RATE,
+    REDIS_CPU,
+    REPLICA_CPU,
+    CaseResult,
+    derive_sizing,
+    judge_targets,
+)
 from mcp_replicas.verify.client.target import Target
 from mcp_replicas.verify.demo import servers
 
@@ -41,7 +48,7 @@ def serve():
 
 
 def result_of(case, figure, ours, peer, suite="core"):
-    return Result(suite, case, "", {OURS.name: {figure: ours}, TUNED.name: {figure: peer}})
+    return CaseResult(suite, case, "", {OURS.name: {figure: ours}, TUNED.name: {figure: peer}})
 
 
 @pytest.mark.parametrize(
@@ -57,7 +64,7 @@ def result_of(case, figure, ours, peer, suite="core"):
     ],
 )
 def test_targets_are_judged_by_medians(result, measured, is_met):
-    [verdict] = judge([result])
+    [verdict] = judge_targets([result])
     assert (verdict.measured, verdict.is_met) == (measured, is_met)
 
 
@@ -75,7 +82,7 @@ def test_contenders_take_turns_and_the_warm_up_is_not_recorded():
 
 def test_a_failed_check_leaves_no_figures():
     def wrong(_):
-        raise CheckFailed("miscounted")
+        raise WrongAnswer("miscounted")
 
     bench = Bench("suite", runs=1, seconds=1, warms_up=False)
     bench.take_turns("case", "", lambda _: {"a": lambda _: {RATE: 1}, "b": wrong})
@@ -83,14 +90,16 @@ def test_a_failed_check_leaves_no_figures():
 
 
 def test_sizing_takes_the_rate_of_one_replica_and_each_counts_own_overheads():
-    result = Result("sizing", "by-replicas", "")
-    for setup in sizing.SETUPS:
-        result.add(setup.name, {REPLICA_CPU: 100 * setup.replicas, REDIS_CPU: 2 * setup.replicas, NGINX_CPU: 25})
-    assert sizing.derive(result)[-1] == {"replicas": 8, "calls a second": 80_000, "Redis cores": 1.28, "nginx cores": 2}
+    result = CaseResult("sizing", "by-replicas", "")
+    for contender in BY_REPLICAS:
+        result.add(
+            contender.name, {REPLICA_CPU: 100 * contender.replicas, REDIS_CPU: 2 * contender.replicas, NGINX_CPU: 25}
+        )
+    assert derive_sizing(result)[-1] == {"replicas": 8, "calls a second": 80_000, "Redis cores": 1.28, "nginx cores": 2}
 
 
 def test_the_charts_bars_are_in_proportion():
-    svg = ElementTree.fromstring(chart([result_of("modern", REPLICA_CPU, [100], [400])]))
+    svg = ElementTree.fromstring(cpu_chart([result_of("modern", REPLICA_CPU, [100], [400])]))
     _, ours, peer = (float(rect.get("width")) for rect in svg.findall("{*}rect"))
     assert peer == 4 * ours
 
@@ -100,8 +109,8 @@ def test_a_stall_counts_against_every_call_that_fell_due_during_it(serve, monkey
         time.sleep(0.3 if number == 1 else 0)
         return Response(COUNTED % number)
 
-    monkeypatch.setattr(fixed_rate, "CONNECTIONS", 1)
-    latencies = fixed_rate.latencies(serve(answer), counter(), rate=100, seconds=0.1)
+    monkeypatch.setattr(generators, "FIXED_RATE_CONNECTIONS", 1)
+    latencies = generators.load_at_fixed_rate(serve(answer), counter(), rate=100, seconds=0.1)
     assert len(latencies) == 10
     assert min(latencies) > 0.2
 
@@ -119,18 +128,18 @@ def test_a_missing_wrk_is_named(monkeypatch, tmp_path):
 )
 def test_one_wrong_answer_fails_a_load(serve, wrong):
     port = serve(lambda number: wrong if number == 50 else Response(COUNTED % number))
-    with pytest.raises(CheckFailed, match="wrong answer"):
-        wrk.load(port, [counter()], seconds=20, most=100)
+    with pytest.raises(WrongAnswer, match="wrong answer"):
+        generators.load_at_top_rate(port, [counter()], seconds=20, most=100)
 
 
 @pytest.mark.slow
 def test_one_call_counted_twice_fails_a_load(serve):
     port = serve(lambda number: Response(COUNTED % (number + (number >= 50))))
     with (
-        pytest.raises(CheckFailed, match="100 calls succeeded, but the count rose by 101"),
+        pytest.raises(WrongAnswer, match="100 calls succeeded, but the count rose by 101"),
         final_count_checked(port, counter()) as successes,
     ):
-        successes.append(wrk.load(port, [counter()], seconds=20, most=100)[0])
+        successes.append(generators.load_at_top_rate(port, [counter()], seconds=20, most=100)[0])
 
 
 @pytest.mark.slow

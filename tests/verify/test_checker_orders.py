@@ -19,7 +19,7 @@ from mcp_replicas.verify.checker.history import (
     Call,
     History,
 )
-from mcp_replicas.verify.drills import promises
+from mcp_replicas.verify.drills.drill import promises
 from mcp_replicas.verify.drills.faults import FAULTS
 from mcp_replicas.verify.load.follow_ups import SLOW_SECONDS, FollowUps
 

@@ -86,7 +86,7 @@ def drill(faults: tuple[str, ...], users: int, out: Path) -> None:
     """Load this folder's stack while injecting each fault, and verify the counts."""
     from ..deploy.interruption import exclusively
     from ..deploy.stack import Stack
-    from ..verify.drills import main
+    from ..verify.drills.drill import main
 
     stack = Stack.running(Path.cwd())
     with exclusively(Path.cwd()):
@@ -101,7 +101,7 @@ def drill(faults: tuple[str, ...], users: int, out: Path) -> None:
 @_out_option
 def bench(suites: tuple[str, ...], only: str | None, runs: int, seconds: float, out: Path) -> None:
     """Measure against the stock SDK and FastMCP, as local processes."""
-    from ..verify.bench import main
+    from ..verify.bench.benchmark import main
 
     sys.exit(main(suites, runs, seconds, out, only))
 

@@ -1,52 +1,184 @@
-"""One run of one contender, as figures."""
+"""The ways to take a sample from a contender's stack. Each checks the answers too, and raises `WrongAnswer`."""
 
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from statistics import quantiles
 
-from . import fixed_rate, wrk
-from .client import final_count_checked, open_sessions
-from .deployment import Deployment
-from .requests import Request
-from .results import NGINX_CPU, P50, P99, RATE, REDIS_CPU, REPLICA_CPU, STACK_CPU, Sample
+from .generators import CONNECTIONS, LAST_ANSWER_SECONDS, load_at_fixed_rate, load_at_top_rate
+from .requests import (
+    INITIALIZE,
+    BenchRequest,
+    WrongAnswer,
+    call_and_confirm,
+    connect,
+    counter,
+    final_count_checked,
+    open_get_streams,
+    open_listen_streams,
+    open_sessions,
+    tool,
+)
+from .results import MEAN, MEMORY, NGINX_CPU, P50, P99, RATE, REDIS_CPU, REPLICA_CPU, STACK_CPU, TIME, Sample
+from .running_stacks import ContenderStack
 
 Measure = Callable[[float], Sample]
-"""Runs for about so many seconds."""
-Preparation = Callable[[Deployment], Measure]
-"""Does what a case needs only once for each contender."""
+"""Takes one sample, in about so many seconds."""
+Preparation = Callable[[ContenderStack], Measure]
+"""Does what a case needs only once for each contender, such as opening sessions."""
+
+ELICITING_CALLERS = 8
+IDLE_SESSIONS = 100_000
+IDLE_SESSIONS_OF_A_PEER = 10_000  # the SDK's default cap
+IDLE_SESSIONS_SECONDS = 300
+STREAMS = 2000
+UNCOUNTED = 100  # the first sessions or streams pay for lazy imports and for buffers
 
 
-def cost(deployment: Deployment, work: Callable[[], tuple[int, float]]) -> tuple[int, Sample]:
-    """`work` returns how many operations it did, and in how many seconds."""
-    before = deployment.cpu_seconds()
+# ---- CPU and time
+
+
+def cost(stack: ContenderStack, work: Callable[[], tuple[int, float]]) -> tuple[int, Sample]:
+    """The CPU for each operation of `work`, which returns how many it did and in how many seconds."""
+    before = stack.cpu_seconds()
     count, seconds = work()
-    each = {role: (after - before[role]) / count * 1e6 for role, after in deployment.cpu_seconds().items()}
+    each = {role: (after - before[role]) / count * 1e6 for role, after in stack.cpu_seconds().items()}
     roles = {REPLICA_CPU: each["replica"], REDIS_CPU: each["redis"], NGINX_CPU: each["nginx"]}
     return count, roles | {STACK_CPU: sum(each.values()), RATE: count / seconds}
 
 
-def top_rate(deployment: Deployment, requests: Sequence[Request], connections: int = wrk.CONNECTIONS) -> Measure:
+def top_rate(stack: ContenderStack, requests: Sequence[BenchRequest], connections: int = CONNECTIONS) -> Measure:
     def measure(seconds: float) -> Sample:
-        with final_count_checked(deployment.port, requests[0]) as successes:
-            count, sample = cost(deployment, lambda: wrk.load(deployment.port, requests, seconds, connections))
+        with final_count_checked(stack.port, requests[0]) as successes:
+            count, sample = cost(stack, lambda: load_at_top_rate(stack.port, requests, seconds, connections))
             successes.append(count)
         return sample
 
     return measure
 
 
-def repeating(request: Request, connections: int = wrk.CONNECTIONS) -> Preparation:
-    return lambda deployment: top_rate(deployment, [request], connections)
+def repeating(request: BenchRequest, connections: int = CONNECTIONS) -> Preparation:
+    return lambda stack: top_rate(stack, [request], connections)
 
 
-def in_sessions(request: Request) -> Preparation:
-    return lambda deployment: top_rate(
-        deployment, [request.legacy(session) for session in open_sessions(deployment.port, wrk.CONNECTIONS)]
-    )
+def counting_in_sessions(stack: ContenderStack) -> Measure:
+    return top_rate(stack, [counter().legacy(session) for session in open_sessions(stack.port, CONNECTIONS)])
 
 
-def latency(deployment: Deployment, request: Request, rate: float, seconds: float) -> Sample:
-    with final_count_checked(deployment.port, request) as successes:
-        latencies = fixed_rate.latencies(deployment.port, request, rate, seconds)
+def among_idle_sessions(stack: ContenderStack) -> Measure:
+    open_idle_sessions(stack, room=CONNECTIONS)
+    return counting_in_sessions(stack)
+
+
+def open_idle_sessions(stack: ContenderStack, *, room: int) -> int:
+    """Does whole handshakes up to the contender's cap, less `room`. Returns how many."""
+    wanted = (IDLE_SESSIONS if stack.contender.app == "ours" else IDLE_SESSIONS_OF_A_PEER) - room
+    opened, _ = load_at_top_rate(stack.port, [INITIALIZE], IDLE_SESSIONS_SECONDS, most=wanted)
+    if opened != wanted:
+        raise WrongAnswer(f"only {opened:,} of {wanted:,} sessions were opened in {IDLE_SESSIONS_SECONDS} s")
+    return opened
+
+
+def single_client(stack: ContenderStack) -> Measure:
+    def measure(seconds: float) -> Sample:
+        sample = top_rate(stack, [counter()], connections=1)(seconds)
+        return sample | {MEAN: 1000 / sample[RATE]}
+
+    return measure
+
+
+def latency(stack: ContenderStack, request: BenchRequest, rate: float, seconds: float) -> Sample:
+    with final_count_checked(stack.port, request) as successes:
+        latencies = load_at_fixed_rate(stack.port, request, rate, seconds)
         successes.append(len(latencies))
     percentiles = quantiles(latencies, n=100, method="inclusive")
     return {P50: percentiles[49] * 1000, P99: percentiles[98] * 1000, "offered per second": rate}
+
+
+def eliciting(stack: ContenderStack) -> Measure:
+    """Legacy calls that ask a question, whose answer is a POST of its own that may reach any replica."""
+    calls = [counter("confirmed_counter").legacy(session) for session in open_sessions(stack.port, ELICITING_CALLERS)]
+
+    def measure(seconds: float) -> Sample:
+        crossed: list[bool] = []  # for each call, whether its answer reached another replica
+
+        def keep_calling(call: BenchRequest, deadline: float) -> None:
+            with connect(stack.port) as caller, connect(stack.port) as answerer:
+                crossed.append(call_and_confirm(call, caller, answerer))
+                while time.monotonic() < deadline:
+                    crossed.append(call_and_confirm(call, caller, answerer))
+
+        def work() -> tuple[int, float]:
+            started = time.monotonic()
+            with ThreadPoolExecutor(ELICITING_CALLERS) as pool:
+                list(pool.map(lambda call: keep_calling(call, started + seconds), calls))
+            return len(crossed), time.monotonic() - started
+
+        with final_count_checked(stack.port, counter()) as successes:
+            count, sample = cost(stack, work)
+            successes.append(count)
+        return sample | {"across replicas %": 100 * crossed.count(True) / count}
+
+    return measure
+
+
+def fan_out(cleanup: ExitStack, stack: ContenderStack, listeners: int) -> Measure:
+    """Announces one change, and waits until the last listener has heard it."""
+    streams = open_listen_streams(cleanup, stack.port, listeners)
+
+    def announce() -> tuple[int, float]:
+        with connect(stack.port) as connection:
+            started = time.perf_counter()
+            tool("announce", '"announced":true').call(connection)
+        if not all(b"notifications/tools/list_changed" in next(events, b"") for events in streams):
+            raise WrongAnswer("a listener did not hear the change")
+        return listeners, time.perf_counter() - started
+
+    def measure(_: float) -> Sample:
+        count, sample = cost(stack, announce)
+        return sample | {TIME: count / sample[RATE]}
+
+    return measure
+
+
+def timed(work: Callable[[], object]) -> Sample:
+    started = time.perf_counter()
+    work()
+    return {TIME: time.perf_counter() - started}
+
+
+# ---- Memory: the growth of the replica's resident memory and of Redis's `used_memory`
+
+
+def idle_session_memory(stack: ContenderStack) -> Sample:
+    load_at_top_rate(stack.port, [INITIALIZE], LAST_ANSWER_SECONDS, most=UNCOUNTED)
+    return _growth(stack, lambda: open_idle_sessions(stack, room=UNCOUNTED))
+
+
+def get_stream_memory(stack: ContenderStack) -> Sample:
+    sessions = open_sessions(stack.port, UNCOUNTED + STREAMS)
+    with ExitStack() as cleanup:
+        open_get_streams(cleanup, stack.port, sessions[:UNCOUNTED])
+        return _growth_by_streams(stack, lambda: open_get_streams(cleanup, stack.port, sessions[UNCOUNTED:]))
+
+
+def listen_stream_memory(stack: ContenderStack) -> Sample:
+    with ExitStack() as cleanup:
+        open_listen_streams(cleanup, stack.port, UNCOUNTED)
+        return _growth_by_streams(stack, lambda: len(open_listen_streams(cleanup, stack.port, STREAMS)))
+
+
+def _growth(stack: ContenderStack, add: Callable[[], int]) -> Sample:
+    """The memory for each thing that `add` opens. It returns how many."""
+    before = stack.memory_bytes()
+    count = add()
+    each = {role: (after - before[role]) / count / 1024 for role, after in stack.memory_bytes().items()}
+    return {"replica KiB": each["replica"], "Redis KiB": each["redis"], MEMORY: sum(each.values()), "count": count}
+
+
+def _growth_by_streams(stack: ContenderStack, open_streams: Callable[[], int]) -> Sample:
+    sample = _growth(stack, open_streams)
+    if stack.open_files() < UNCOUNTED + STREAMS:
+        raise WrongAnswer("streams had ended before their memory was read")
+    return sample

@@ -1,81 +1,169 @@
-"""The requests that are sent, and what their answers must hold."""
+"""The requests that the benchmark sends, and what their answers must hold.
 
+The load generators need a request as bytes, and some cases hold thousands of streams open. So these are built on the
+client's `Conversation` and `HttpConnection`, and not on `McpClient`, which makes one whole call at a time.
+"""
+
+import itertools
 import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ..client.protocol import LEGACY, MODERN, Conversation, Json
-from .setups import TOKEN
+from ..client.blocking_http import HttpConnection, HttpResponse
+from ..client.protocol import (
+    CONFIRMATION,
+    ELICITATION,
+    LEGACY,
+    MODERN,
+    POST_HEADERS,
+    SESSION_HEADER,
+    Conversation,
+    Json,
+)
+from ..client.sse import SseParser
+from ..client.target import Target
+from .contenders import TOKEN
 
-CAPABILITIES: Json = {"elicitation": {"form": {}}}
-ID = 1_000_000_000  # generators count up from it, which keeps a body's length
+ID = 1_000_000_000  # wrk.lua counts up from it, which keeps a body's length
 FAILURES = ('"isError":true', '"error":{')
+TIMEOUT_SECONDS = 300  # also for the whole life of a stream
+AUTHORIZATION = {"authorization": f"Bearer {TOKEN}"}
 
 
-class CheckFailed(Exception):
+class WrongAnswer(Exception):
     """A contender's answers or its count were wrong, so its figures would mean nothing."""
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
+    """One JSON-RPC message, with the texts that its answer must contain."""
+
     method: str
     params: Json
     expected: tuple[str, ...]
-    is_modern: bool = True
+    version: str = MODERN
     session: str = ""
 
     def legacy(self, session: str = "") -> Self:
-        return replace(self, is_modern=False, session=session)
+        return replace(self, version=LEGACY, session=session)
 
     @property
-    def counts(self) -> bool:
+    def adds_to_counter(self) -> bool:
         return str(self.params.get("name")).endswith("counter")
 
-    @property
-    def headers(self) -> dict[str, str]:
-        headers = {
-            "content-type": "application/json",
-            "accept": "application/json, text/event-stream",
-            "authorization": f"Bearer {TOKEN}",
-            "mcp-protocol-version": MODERN if self.is_modern else LEGACY,
-            "mcp-session-id": self.session,
-        }
-        if self.is_modern:
-            headers |= {"mcp-method": self.method, "mcp-name": self.params.get("name") or self.params.get("uri", "")}
-        return {name: value for name, value in headers.items() if value}
-
-    @property
-    def body(self) -> bytes:
-        params = self.params
-        if self.is_modern:
-            envelope = {
-                "io.modelcontextprotocol/protocolVersion": MODERN,
-                "io.modelcontextprotocol/clientInfo": Conversation().client_info,
-                "io.modelcontextprotocol/clientCapabilities": CAPABILITIES,
-            }
-            params = params | {"_meta": params.get("_meta", {}) | envelope}
-        identity = {} if self.method.startswith("notifications/") else {"id": ID}
-        return json.dumps({"jsonrpc": "2.0", **identity, "method": self.method, "params": params}).encode()
+    def encode(self) -> tuple[dict[str, str], bytes]:
+        """The headers and the body."""
+        conversation = Conversation(self.version, ELICITATION, self.session, ids=itertools.repeat(ID))
+        message = conversation.message(self.method, self.params)
+        return POST_HEADERS | AUTHORIZATION | conversation.headers(message), json.dumps(message).encode()
 
     def as_http(self, port: int) -> bytes:
-        body = self.body
-        headers = self.headers | {"host": f"127.0.0.1:{port}", "content-length": str(len(body))}
+        headers, body = self.encode()
+        headers |= {"host": f"127.0.0.1:{port}", "content-length": str(len(body))}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         return f"POST /mcp HTTP/1.1\r\n{lines}\r\n".encode() + body
 
     def verify(self, status: int, body: bytes) -> None:
         text = body.decode()
-        if status // 100 != 2 or any(word in text for word in FAILURES) or any(w not in text for w in self.expected):
-            raise CheckFailed(f"{self.method} was answered with {status} {text[:300]}")
+        has_failed = status // 100 != 2 or any(failure in text for failure in FAILURES)
+        if has_failed or not all(part in text for part in self.expected):
+            raise WrongAnswer(f"{self.method} was answered with {status} {text[:300]}")
+
+    def post(self, connection: HttpConnection) -> HttpResponse:
+        return connection.send("POST", *self.encode(), _deadline())
+
+    def call(self, connection: HttpConnection) -> tuple[dict[str, str], bytes]:
+        """Returns the headers and the body of the answer, which it has verified."""
+        response = self.post(connection)
+        body = response.read()
+        self.verify(response.status, body)
+        return response.headers, body
 
 
-def tool(name: str, expected: str, **arguments: Any) -> Request:
-    return Request("tools/call", {"name": name, "arguments": arguments}, (expected,))
+def tool(name: str, expected: str, **arguments: Any) -> BenchRequest:
+    return BenchRequest("tools/call", {"name": name, "arguments": arguments}, (expected,))
 
 
-def counter(name: str = "counter") -> Request:
-    return Request("tools/call", {"name": name, "arguments": {"name": "bench"}}, ('"count":',))
+def counter(name: str = "counter") -> BenchRequest:
+    return BenchRequest("tools/call", {"name": name, "arguments": {"name": "bench"}}, ('"count":',))
 
 
-INITIALIZE = Request("initialize", Conversation(LEGACY, CAPABILITIES).opening()["params"], ('"serverInfo"',)).legacy()
-INITIALIZED = Request("notifications/initialized", {}, ())
+INITIALIZE = BenchRequest(
+    "initialize", Conversation(LEGACY, ELICITATION).opening()["params"], ('"serverInfo"',), LEGACY
+)
+INITIALIZED = BenchRequest("notifications/initialized", {}, ())
+LISTEN = BenchRequest("subscriptions/listen", {"notifications": {"toolsListChanged": True}}, ("acknowledged",))
+
+
+def connect(port: int) -> closing[HttpConnection]:
+    return closing(HttpConnection(Target(f"http://127.0.0.1:{port}/mcp")))
+
+
+def _deadline() -> float:
+    return time.monotonic() + TIMEOUT_SECONDS
+
+
+def open_sessions(port: int, count: int) -> list[str]:
+    sessions = []
+    with connect(port) as connection:
+        for _ in range(count):
+            headers, _ = INITIALIZE.call(connection)
+            sessions.append(headers[SESSION_HEADER])
+            INITIALIZED.legacy(sessions[-1]).call(connection)
+    return sessions
+
+
+def open_listen_streams(cleanup: ExitStack, port: int, count: int) -> list[Iterator[bytes]]:
+    """Returns each stream's events, after its acknowledgement."""
+    streams = []
+    for _ in range(count):
+        response = LISTEN.post(cleanup.enter_context(connect(port)))
+        events = SseParser().read(response.chunks())
+        LISTEN.verify(response.status, next(events, b""))
+        streams.append(events)
+    return streams
+
+
+def open_get_streams(cleanup: ExitStack, port: int, sessions: list[str]) -> int:
+    for session in sessions:
+        headers, _ = INITIALIZED.legacy(session).encode()
+        response = cleanup.enter_context(connect(port)).send("GET", headers, b"", _deadline())
+        if response.status != 200:
+            raise WrongAnswer(f"GET was answered with {response.status}")
+    return len(sessions)
+
+
+def call_and_confirm(call: BenchRequest, caller: HttpConnection, answerer: HttpConnection) -> bool:
+    """Makes a legacy call and answers its elicitation. Returns whether that POST reached another replica."""
+    response = call.post(caller)
+    events = SseParser().read(response.chunks())
+    question = json.loads(next(events, b"{}"))
+    if question.get("method") != "elicitation/create":
+        raise WrongAnswer(f"expected a question, but got {response.status} {question}")
+    headers, _ = call.encode()
+    answer = {"jsonrpc": "2.0", "id": question["id"], "result": CONFIRMATION}
+    receipt = answerer.send("POST", headers, json.dumps(answer).encode(), _deadline())
+    call.verify(receipt.status, b"".join(events))
+    return receipt.headers.get("x-replica") != response.headers.get("x-replica")
+
+
+@contextmanager
+def final_count_checked(port: int, request: BenchRequest) -> Iterator[list[int]]:
+    """The block appends how many calls succeeded. If `request` adds to a counter, it must have risen by their sum."""
+
+    def add_one() -> int:
+        with connect(port) as connection:
+            _, body = request.call(connection)
+        return int(re.findall(rb'"count":(\d+)', body)[-1])
+
+    successes: list[int] = []
+    before = add_one() if request.adds_to_counter else None
+    yield successes
+    if before is not None:
+        risen = add_one() - before - 1
+        if risen != sum(successes):
+            raise WrongAnswer(f"{sum(successes):,} calls succeeded, but the count rose by {risen:,}")

@@ -1,7 +1,12 @@
-"""What was measured. A figure's name ends in its unit."""
+"""What was measured, the targets that it is held to, and what is derived from it. A figure's name ends in its unit."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
+from typing import NamedTuple
+
+from .contenders import BY_REPLICAS, OURS, TUNED
 
 Sample = dict[str, float]
 
@@ -18,7 +23,9 @@ TIME = "seconds"
 
 
 @dataclass
-class Result:
+class CaseResult:
+    """The samples of one case, or else the failure that ended it."""
+
     suite: str
     case: str
     method: str
@@ -32,3 +39,70 @@ class Result:
 
     def median(self, contender: str, figure: str) -> float:
         return median(self.runs[contender][figure])
+
+
+class TargetVerdict(NamedTuple):
+    """How one figure compares with its target, `reach`: a ratio to the tuned SDK, or a ceiling."""
+
+    case: str
+    figure: str
+    measured: float
+    reach: float
+    is_ratio: bool
+    is_met: bool
+
+
+# How many times better than the tuned SDK.
+RATIOS = {
+    ("modern", REPLICA_CPU): 3,
+    ("legacy-stateless", REPLICA_CPU): 5,
+    ("legacy-session", REPLICA_CPU): 2.5,
+    ("claimed", REPLICA_CPU): 1.5,
+    ("modern", RATE): 2,
+    ("three-replicas", RATE): 2,
+    ("fixed-rate", P99): 1,
+}
+CEILINGS = {
+    ("idle-session", MEMORY): 2,
+    ("get-stream", MEMORY): 25,
+    ("listen-stream", MEMORY): 25,
+    ("warm-start", TIME): 5,
+    ("help", TIME): 0.3,
+    ("checker", TIME): 10,
+}
+
+
+def advantage(result: CaseResult, figure: str) -> float:
+    """How many times better than the tuned SDK mcp-replicas is."""
+    ours, peer = result.median(OURS.name, figure), result.median(TUNED.name, figure)
+    better, worse = (ours, peer) if figure == RATE else (peer, ours)
+    return better / worse if worse else math.nan  # a run too short for the kernel's CPU clock
+
+
+def judge_targets(results: Sequence[CaseResult]) -> Iterator[TargetVerdict]:
+    for result in results:
+        for figure in result.runs.get(OURS.name, ()):
+            reach = RATIOS.get((result.case, figure))
+            if result.suite == "wide" and figure in (REPLICA_CPU, MEAN, TIME):
+                reach = 1  # no such case may be slower than the peer
+            if reach:
+                ratio = advantage(result, figure)
+                yield TargetVerdict(result.case, figure, ratio, float(reach), True, ratio >= reach)
+            ceiling = CEILINGS.get((result.case, figure))
+            if ceiling:
+                value = result.median(OURS.name, figure)
+                yield TargetVerdict(result.case, figure, value, ceiling, False, value <= ceiling)
+
+
+def derive_sizing(result: CaseResult) -> list[dict[str, float]]:
+    """What each number of replicas would do if each had a core, and were as busy and efficient as the single one."""
+    per_core = 1e6 / result.median(BY_REPLICAS[0].name, REPLICA_CPU)
+    return [
+        {
+            "replicas": contender.replicas,
+            "calls a second": per_core * contender.replicas,
+            "Redis cores": per_core * contender.replicas * result.median(contender.name, REDIS_CPU) / 1e6,
+            "nginx cores": per_core * contender.replicas * result.median(contender.name, NGINX_CPU) / 1e6,
+        }
+        for contender in BY_REPLICAS
+    ]

@@ -4,12 +4,14 @@ import subprocess
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from ...deploy.launcher import treat_sigterm_as_ctrl_c
 from ..client.answers import CallError
 from ..client.blocking_http import NotSent
 from .experiments import EXPERIMENTS, Experiment, Observation
 
 
 def main() -> int:
+    treat_sigterm_as_ctrl_c()
     return perform_all(EXPERIMENTS)
 
 
@@ -18,18 +20,20 @@ def perform_all(experiments: Sequence[Experiment]) -> int:
     surprises = 0
     # They share nothing, and most of their time goes on starting and stopping servers.
     with ThreadPoolExecutor() as pool:
-        trials = [pool.submit(experiment.perform) for experiment in experiments]
-        for number, (experiment, trial) in enumerate(zip(experiments, trials, strict=True), 1):
+        futures = [pool.submit(experiment.perform) for experiment in experiments]
+        for number, (experiment, future) in enumerate(zip(experiments, futures, strict=True), 1):
             print(f"{number}. {experiment.title}", flush=True)
-            surprises += not narrate(trial)
+            if not narrate(future):
+                surprises += 1
             print(f"   Lesson: {experiment.lesson}\n", flush=True)
     print(f"{len(experiments) - surprises} of {len(experiments)} experiments went as described.")
     return 1 if surprises else 0
 
 
-def narrate(trial: Future[list[Observation]]) -> bool:
+def narrate(future: Future[list[Observation]]) -> bool:
+    """Prints an experiment's observations, and returns whether all were as expected."""
     try:
-        observations = trial.result()
+        observations = future.result()
     except (CallError, NotSent, OSError, subprocess.TimeoutExpired) as error:
         print(f"   UNEXPECTED: {error}")
         return False

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mcp.server import MCPServer
 
+from ...deploy.launcher import START_SECONDS
 from ..checker.history import ADD, SESSION_ADD
 from ..client.answers import count_in, parse_object
 from ..client.blocking import TIMEOUT_SECONDS, McpClient
@@ -20,10 +21,10 @@ from ..client.sse import SseParser
 from ..client.target import Target
 from . import servers
 
-HANDSHAKE = Conversation(LEGACY).opening()["params"]
-
 
 class Observation(NamedTuple):
+    """One thing that an experiment saw, beside what its lesson says that it should see."""
+
     what: str
     seen: object
     expected: object
@@ -31,14 +32,15 @@ class Observation(NamedTuple):
 
 @dataclass(frozen=True)
 class Experiment:
+    """`perform` starts its own servers and stops them again, so experiments can run together."""
+
     title: str
     perform: Callable[[], list[Observation]]
     lesson: str
 
 
 def stdio() -> list[Observation]:
-    command = [*servers.SERVE, "--stdio"]
-    with servers.process(command) as first, servers.process(command) as second:
+    with servers.stdio() as first, servers.stdio() as second:
         answers = [count_twice(server) for server in (first, second)]
         for server in (first, second):
             server.communicate(timeout=TIMEOUT_SECONDS)  # closes its stdin
@@ -52,7 +54,7 @@ def stdio() -> list[Observation]:
 
 def stateful() -> list[Observation]:
     with servers.replica("a", profile="sticky") as url, McpClient(Target(url), "legacy") as client:
-        status, _ = post(url, "tools/call", {"name": SESSION_ADD})
+        status, _ = post(url, Conversation(LEGACY).message("tools/call", {"name": SESSION_ADD}))
         client.open()
         counts = [count_in(client.call(SESSION_ADD, {})) for _ in range(3)]
         return [
@@ -81,8 +83,8 @@ def replicas_on_redis() -> list[Observation]:
 
 def stock_sdk() -> list[Observation]:
     with servers.asgi(MCPServer("stock", log_level="WARNING").streamable_http_app(stateless_http=True)) as url:
-        refused, _ = post(url, "initialize", HANDSHAKE, accept="application/json")
-        accepted, body = post(url, "initialize", HANDSHAKE, accept="*/*")
+        refused, _ = post(url, Conversation(LEGACY).opening(), accept="application/json")
+        accepted, body = post(url, Conversation(LEGACY).opening(), accept="*/*")
     unwrapped = next(SseParser().read([body]), b"")
     return [
         Observation("HTTP status for Accept: application/json", refused, 406),
@@ -95,16 +97,17 @@ def stock_sdk() -> list[Observation]:
 def count_twice(server: subprocess.Popen[bytes]) -> Json:
     def exchange(message: Json) -> Json:
         assert server.stdin and server.stdout
-        server.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+        server.stdin.write(json.dumps(message).encode() + b"\n")
         server.stdin.flush()
-        if "id" in message and select.select([server.stdout], [], [], servers.WAIT_SECONDS)[0]:
+        if "id" in message and select.select([server.stdout], [], [], START_SECONDS)[0]:
             return parse_object(server.stdout.readline())
         return {}
 
-    exchange({"id": 1, "method": "initialize", "params": HANDSHAKE})
-    exchange({"method": "notifications/initialized"})
-    exchange({"id": 2, "method": "tools/call", "params": {"name": ADD}})
-    match exchange({"id": 3, "method": "tools/call", "params": {"name": ADD}}):
+    conversation = Conversation(LEGACY)
+    exchange(conversation.opening())
+    exchange(conversation.message("notifications/initialized"))
+    exchange(conversation.message("tools/call", {"name": ADD}))
+    match exchange(conversation.message("tools/call", {"name": ADD})):
         case {"result": {"structuredContent": dict(answer)}}:
             return answer
         case other:
@@ -126,8 +129,9 @@ def count_at(urls: Sequence[str]) -> list[int]:
     return counts
 
 
-def post(url: str, method: str, params: Json, **headers: str) -> tuple[int, bytes]:
-    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
+def post(url: str, message: Json, **headers: str) -> tuple[int, bytes]:
+    """One bare POST, for a request that `McpClient` would not send. Returns the status and the body."""
+    body = json.dumps(message).encode()
     with closing(HttpConnection(Target(url))) as connection:
         response = connection.send("POST", POST_HEADERS | headers, body, time.monotonic() + TIMEOUT_SECONDS)
         return response.status, response.read()

@@ -13,9 +13,10 @@ from ...deploy.launcher import run
 from ...deploy.runtime import StackProcess
 from ...deploy.stack import Stack
 from ...errors import SetupError
-from . import runtimes, tolerance
+from . import partition, tolerance
 
-Mark = Callable[[str], None]
+AddMark = Callable[[str], None]
+"""Notes the present moment in the report, under this label."""
 Need = Literal["the bundled Redis", "HA=1", "Docker", "two replicas"]
 
 REPEATS = 3
@@ -24,7 +25,9 @@ DROPS = 25
 
 @dataclass(frozen=True)
 class Fault:
-    inject: Callable[[Stack, Mark], None]
+    """How to inject a fault, which calls it may make fail, and what the stack must have for it."""
+
+    inject: Callable[[Stack, AddMark], None]
     may_fail: tolerance.Tolerance
     needs: Sequence[Need] = ()
 
@@ -41,12 +44,13 @@ class Fault:
 
 
 def recover(stack: Stack) -> None:
+    """Waits until every process is ready again."""
     stack.health.wait(lambda _: True, may_have_crashed=True)
     if stack.deployment.ha:
         high_availability.wait_until_protected(stack.runtime)
 
 
-def _kill_worker(stack: Stack, mark: Mark) -> None:
+def _kill_worker(stack: Stack, mark: AddMark) -> None:
     for replica in stack.of("replica")[:REPEATS]:
         mark("kill -9 worker")
         stack.runtime.kill_worker(replica)
@@ -54,20 +58,20 @@ def _kill_worker(stack: Stack, mark: Mark) -> None:
         recover(stack)
 
 
-def _kill(stack: Stack, mark: Mark, process: StackProcess) -> None:
+def _kill(stack: Stack, mark: AddMark, process: StackProcess) -> None:
     mark(f"kill -9 {process.role}")
     stack.runtime.signal(process, signal.SIGKILL)
     stack.runtime.revive(process)
     time.sleep(0.5)  # so that `recover` does not see the old process
 
 
-def _kill_replica(stack: Stack, mark: Mark) -> None:
+def _kill_replica(stack: Stack, mark: AddMark) -> None:
     for replica in stack.of("replica")[:REPEATS]:
         _kill(stack, mark, replica)
         recover(stack)
 
 
-def _freeze(stack: Stack, mark: Mark, process: StackProcess, seconds: float) -> None:
+def _freeze(stack: Stack, mark: AddMark, process: StackProcess, seconds: float) -> None:
     mark(f"freeze {process.role}")
     stack.runtime.signal(process, signal.SIGSTOP)
     try:
@@ -77,22 +81,22 @@ def _freeze(stack: Stack, mark: Mark, process: StackProcess, seconds: float) -> 
         stack.runtime.signal(process, signal.SIGCONT)
 
 
-def _freeze_replica(stack: Stack, mark: Mark) -> None:
+def _freeze_replica(stack: Stack, mark: AddMark) -> None:
     _freeze(stack, mark, stack.of("replica")[0], stack.deployment.settings.replica_timeout + 3)
 
 
-def _freeze_replica_long(stack: Stack, mark: Mark) -> None:
+def _freeze_replica_long(stack: Stack, mark: AddMark) -> None:
     settings = stack.deployment.settings
     _freeze(stack, mark, stack.of("replica")[0], settings.record_seconds + settings.replica_timeout)
 
 
-def _roll_out(stack: Stack, mark: Mark) -> None:
+def _roll_out(stack: Stack, mark: AddMark) -> None:
     mark("rollout")
     stack.rollout()
     mark("done")
 
 
-def _scale(stack: Stack, mark: Mark) -> None:
+def _scale(stack: Stack, mark: AddMark) -> None:
     usual = stack.deployment.replicas
     try:
         for count in (usual + 2, 1):
@@ -104,27 +108,31 @@ def _scale(stack: Stack, mark: Mark) -> None:
         stack.scale(usual)
 
 
-def _restart_nginx(stack: Stack, mark: Mark) -> None:
+def _restart_nginx(stack: Stack, mark: AddMark) -> None:
     _kill(stack, mark, stack.of("nginx")[0])
 
 
 def _primary(stack: Stack) -> StackProcess:
-    if primary := high_availability.primary(stack.runtime):
-        return primary
-    raise SetupError("Redis has no single primary")
+    primary = high_availability.primary(stack.runtime)
+    if primary is None:
+        raise SetupError("Redis has no single primary")
+    return primary
 
 
-def _kill_redis(stack: Stack, mark: Mark) -> None:
+def _kill_redis(stack: Stack, mark: AddMark) -> None:
     _kill(stack, mark, _primary(stack))
 
 
-def _freeze_redis(stack: Stack, mark: Mark) -> None:
+def _freeze_redis(stack: Stack, mark: AddMark) -> None:
     _freeze(stack, mark, _primary(stack), stack.deployment.settings.redis_timeout + 4)
 
 
-def _drop_replies(stack: Stack, mark: Mark) -> None:
-    """Commands that waited out a pause run in order, and a kill that waited behind them discards their replies."""
-    repeats = _repeats(stack)
+def _drop_replies(stack: Stack, mark: AddMark) -> None:
+    """Redis applies writes, and their replies are lost, so the replicas must send them again.
+
+    Commands that waited out a pause run in order, and a CLIENT KILL that waited behind them discards their replies.
+    """
+    resent_before = _resent_writes(stack)
     command = stack.runtime.redis_cli(_primary(stack))
     mark("dropping replies")
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0) as cli:
@@ -135,16 +143,16 @@ def _drop_replies(stack: Stack, mark: Mark) -> None:
             time.sleep(0.05)
             cli.stdin.write(b"CLIENT KILL TYPE normal\n")
     mark("done")
-    if _repeats(stack) == repeats:
+    if _resent_writes(stack) == resent_before:
         raise SetupError("No write was resent, so this drill showed nothing")
 
 
-def _repeats(stack: Stack) -> int:
+def _resent_writes(stack: Stack) -> int:
     return sum(status.totals(stack, replica)["mcp_replicas_replays_total"] for replica in stack.of("replica"))
 
 
-def _kill_primary(stack: Stack, mark: Mark) -> None:
-    """Kept down until another has taken over, which a quick restart would forestall."""
+def _kill_primary(stack: Stack, mark: AddMark) -> None:
+    """The primary stays down until another node has taken over, which a quick restart would prevent."""
     primary = _primary(stack)
     mark("kill -9 primary")
     stack.runtime.signal(primary, signal.SIGKILL)
@@ -157,7 +165,7 @@ def _kill_primary(stack: Stack, mark: Mark) -> None:
         stack.runtime.start_redis([primary.name])
 
 
-def _cut_network(stack: Stack, mark: Mark) -> None:
+def _cut_network(stack: Stack, mark: AddMark) -> None:
     assert isinstance(stack.runtime, DockerRuntime)
     mark("cut off")
     with stack.runtime.cut_off(stack.of("replica")[0]):
@@ -165,13 +173,13 @@ def _cut_network(stack: Stack, mark: Mark) -> None:
         mark("reconnect")
 
 
-def _lose_disk(stack: Stack, mark: Mark) -> None:
+def _lose_disk(stack: Stack, mark: AddMark) -> None:
     """The primary comes back empty, sooner than the Sentinels would replace it."""
     high_availability.wait_until_protected(stack.runtime)  # else this would delete the only copy
     primary = _primary(stack)
     first_run = _run_id(stack, primary)
     try:
-        runtimes.empty_folder(stack, primary)
+        _empty_folder(stack, primary)
     finally:  # left running, it would go on writing to deleted files
         _kill(stack, lambda _: mark("empty and kill -9 primary"), primary)
     high_availability.wait_for(
@@ -179,13 +187,24 @@ def _lose_disk(stack: Stack, mark: Mark) -> None:
     )
 
 
+def _empty_folder(stack: Stack, node: StackProcess) -> None:
+    """Delete every file of a Redis node. It runs on unaware, since the files that it has open stay usable."""
+    if isinstance(stack.runtime, DockerRuntime):
+        find = ["docker", "exec", node.handle, "find", "/data"]
+    else:
+        find = ["find", f"{stack.deployment.state_folder / 'data' / node.name}/"]
+    deleted = run([*find, "-mindepth", "1", "-delete", "-print"], f"Could not empty the folder of {node.name}")
+    if ".aof" not in deleted:
+        raise SetupError(f"The folder of {node.name} held no data, so this drill would show nothing")
+
+
 def _run_id(stack: Stack, node: StackProcess) -> str:
     return high_availability.info(stack.runtime, node, "server").get("run_id", "")
 
 
-def _cut_redis(stack: Stack, mark: Mark) -> None:
+def _cut_redis(stack: Stack, mark: AddMark) -> None:
     """One replica loses Redis for longer than calls wait, and nginx still reaches it."""
-    with runtimes.replica_to_cut_from_redis(stack, _primary(stack)) as (replica, cut):
+    with partition.replica_to_cut_from_redis(stack, _primary(stack)) as (replica, cut):
         with cut():
             mark("cut off from Redis")
             time.sleep(1)
@@ -206,7 +225,7 @@ def _requests(stack: Stack, replica: StackProcess) -> int:
     return totals["mcp_replicas_calls_total"] + totals["mcp_replicas_refusals_total"]
 
 
-def _fill_redis(stack: Stack, mark: Mark) -> None:
+def _fill_redis(stack: Stack, mark: AddMark) -> None:
     """The limit is lowered below what Redis holds, which is the same to Redis as filling it, and takes no memory."""
     primary = _primary(stack)
     usual = high_availability.info(stack.runtime, primary, "memory").get("maxmemory")

@@ -16,6 +16,7 @@ def any_call(call: Call, began: float) -> bool:
 
 
 def calls_under_way(call: Call, began: float) -> bool:
+    """A call is under way once its response has begun, after which nginx cannot send it to another replica."""
     return call.under_way
 
 
@@ -33,7 +34,7 @@ def refused_writes(call: Call, began: float) -> bool:
     """For a full Redis. Reads work, and a write is "not applied" unless its call may have had another effect."""
     if call.tool in (READ, READ_ORDER):
         return False
-    # One may be between its two writes, and the other is not replayable and may have started.
+    # As the fault began, PLACE_ORDER may have been between its two writes, and SEND_ORDER (not replayable) running.
     may_be_half_done = call.tool in (PLACE_ORDER, SEND_ORDER) and call.start < began
     return call.outcome == "failed" or may_be_half_done or _has_asked(call)
 

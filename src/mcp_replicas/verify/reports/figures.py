@@ -14,7 +14,10 @@ SHORTEST_INTERVAL = 0.25
 
 @dataclass(frozen=True)
 class Interval:
-    """Rates count the calls that ended in it. Latency is of those that began in it, so a stall shows at its cause."""
+    """One step of a run's timeline.
+
+    Its rates count the calls that ended in it. Its latency is of those that began in it, so a stall shows at its cause.
+    """
 
     second: float
     ok_rate: float
@@ -26,6 +29,8 @@ class Interval:
 
 @dataclass(frozen=True)
 class Figures:
+    """The numbers of one run, as its JSON report has them."""
+
     calls: int
     ok: int
     failed: int
@@ -96,7 +101,8 @@ def timeline(calls: Sequence[Call], origin: float, end: float) -> list[Interval]
     ok, errors = [0] * count, [0] * count
     for call in calls:
         latencies[int((call.start - origin) / width)].append(call.end - call.start)
-        (ok if call.outcome == "ok" else errors)[int((call.end - origin) / width)] += 1
+        counts = ok if call.outcome == "ok" else errors
+        counts[int((call.end - origin) / width)] += 1
     intervals = []
     for index in range(count):
         ascending = sorted(latencies[index])

@@ -1,9 +1,9 @@
 """A judged run, and its short form for a terminal."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...tables import format_table
 from ..checker.checker import check
 from ..checker.findings import Verdict
 from ..checker.history import History
@@ -12,10 +12,11 @@ from ..load.plan import Plan
 from .figures import Figures, measure
 
 Mark = tuple[float, str]
+"""A moment of a run, such as that of a fault, and a label for it."""
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
     """All that a report shows. It holds neither the plan's headers nor its arguments."""
 
     title: str
@@ -29,10 +30,10 @@ class Result:
     """In seconds since the first call."""
 
 
-def judge(plan: Plan, history: History, *, title: str = "Load test", marks: Sequence[Mark] = ()) -> Result:
-    """`marks` are (`time.monotonic()`, label) pairs, such as the moments of faults."""
+def judge(plan: Plan, history: History, *, title: str = "Load test", marks: Sequence[Mark] = ()) -> RunResult:
+    """Measures a history and has the checker judge it. The moments of `marks` are by `time.monotonic()`."""
     origin = min((call.start for call in history.calls), default=0.0)
-    return Result(
+    return RunResult(
         title=title,
         url=public_url(plan.url),
         profile=plan.profile,
@@ -44,7 +45,8 @@ def judge(plan: Plan, history: History, *, title: str = "Load test", marks: Sequ
     )
 
 
-def describe(result: Result) -> str:
+def describe(result: RunResult) -> str:
+    """What `loadtest` prints at its end."""
     figures, verdict = result.figures, result.verdict
     shares = ", ".join(f"{name} {count / figures.ok:.1%}" for name, count in figures.replicas.items())
     rows = [
@@ -59,8 +61,7 @@ def describe(result: Result) -> str:
         rows.append(("counter", f"ended at {result.final:,}: {verdict.lost:,} lost, {verdict.duplicated:,} duplicated"))
     rows.append(("verified", "; ".join(finding.text for finding in verdict.findings if not finding.count)))
     rows += [("not verified", blind_spot) for blind_spot in verdict.unverified]
-    table = [textwrap.fill(text, 100, initial_indent=f"{name:<14}", subsequent_indent=" " * 14) for name, text in rows]
-    return "\n".join([*filter(None, table), *violations(verdict), "", conclusion(result)])
+    return "\n".join([format_table(rows, min_widths=[12], wrap_at=100), *violations(verdict), "", conclusion(result)])
 
 
 def violations(verdict: Verdict) -> Iterator[str]:
@@ -69,7 +70,7 @@ def violations(verdict: Verdict) -> Iterator[str]:
         yield from (f"  - {example}" for example in finding.examples)
 
 
-def conclusion(result: Result) -> str:
+def conclusion(result: RunResult) -> str:
     verdict = result.verdict
     if not verdict.passed:
         return f"FAIL: {len(verdict.violations)} of {len(verdict.findings)} rules did not hold."

@@ -6,24 +6,29 @@ import json
 import redis.asyncio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..setups import Setup
+from ..contenders import redis_of_this_replica
 
 
 class PipelinedCounters:
-    def __init__(self, url: str) -> None:
-        self._redis = redis.asyncio.Redis.from_url(url, socket_timeout=None)
+    """Sends the increments of all waiting calls to Redis in one pipeline."""
+
+    def __init__(self) -> None:
+        url, password = redis_of_this_replica()
+        self._redis = redis.asyncio.Redis.from_url(url, password=password, socket_timeout=None)
         self._waiting: list[tuple[str, asyncio.Future[int]]] = []
         self._sender: asyncio.Task[None] | None = None
 
     def add(self, name: str) -> asyncio.Future[int]:
-        self._waiting.append((name, count := asyncio.Future[int]()))
+        count = asyncio.Future[int]()
+        self._waiting.append((name, count))
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send())
         return count
 
     async def _send(self) -> None:
-        while batch := self._waiting:
-            self._waiting, pipeline = [], self._redis.pipeline(transaction=False)
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            pipeline = self._redis.pipeline(transaction=False)
             for name, _ in batch:
                 pipeline.incr(name)
             for (_, count), value in zip(batch, await pipeline.execute(), strict=True):
@@ -31,12 +36,12 @@ class PipelinedCounters:
 
 
 def floor() -> ASGIApp:
-    counters = PipelinedCounters(Setup.of_this_replica().redis_url)
+    counters = PipelinedCounters()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        body = b""
+        body = b'{"status":"ok"}'  # for /readyz and /healthz
         if scope["method"] == "POST":
             request = json.loads((await receive())["body"])
             count = await counters.add(request["params"]["arguments"]["name"])

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 from mcp_replicas import Counter, Store
 
-from ..setups import Setup
-from .server import build
+from ..contenders import Contender
+from .tools import build
 
 
-class SharedState:
+class SharedCounts:
+    """`Counts` on this project's state API."""
+
     async def add(self, name: str) -> int:
         return await Counter(name).add()
 
@@ -19,4 +21,4 @@ class SharedState:
         return int(await Store("bench").update(key, change, default=0))
 
 
-mcp = build(SharedState(), Setup.of_this_replica().tools)
+mcp = build(SharedCounts(), Contender.of_this_replica().tools)

@@ -6,18 +6,23 @@ from typing import Any
 import redis.asyncio
 from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp
 from uvicorn_worker import UvicornWorker
 
 from mcp_replicas.server.serve import calm_garbage_collector
+from mcp_replicas.settings import PROFILES
 
-from ..setups import TOKEN, Setup
-from .server import build, counter_tool
+from ..contenders import TOKEN, Contender, redis_of_this_replica
+from .tools import build, counter_tool
 
 PLENTY = 10_000
 
 
 class TunedWorker(UvicornWorker):  # type: ignore[misc]
+    """uvicorn's gunicorn worker, with its fastest options."""
+
     CONFIG_KWARGS = {  # noqa: RUF012
         "loop": "uvloop",
         "http": "httptools",
@@ -27,11 +32,14 @@ class TunedWorker(UvicornWorker):  # type: ignore[misc]
     }
 
 
-class RedisState:
-    def __init__(self, url: str) -> None:
+class RedisPyCounts:
+    """`Counts` as one would write it without this project."""
+
+    def __init__(self) -> None:
+        url, password = redis_of_this_replica()
         # No call waits for a connection, and none pays for a timer.
-        self._redis = redis.asyncio.Redis.from_url(url, max_connections=PLENTY, socket_timeout=None)
-        self._blocking = redis.Redis.from_url(url, max_connections=PLENTY, socket_timeout=None)
+        self._redis = redis.asyncio.Redis.from_url(url, password=password, max_connections=PLENTY, socket_timeout=None)
+        self._blocking = redis.Redis.from_url(url, password=password, max_connections=PLENTY, socket_timeout=None)
 
     async def add(self, name: str) -> int:
         return await self._redis.incr(name)
@@ -50,6 +58,8 @@ class RedisState:
 
 
 class OneToken:
+    """A token verifier for the SDK that accepts the benchmark's token."""
+
     _known = {TOKEN: AccessToken(token=TOKEN, client_id="bench", scopes=[])}  # noqa: RUF012
 
     async def verify_token(self, token: str) -> AccessToken | None:
@@ -57,20 +67,32 @@ class OneToken:
 
 
 def sdk() -> ASGIApp:
-    setup = Setup.of_this_replica()
-    options: dict[str, Any] = {"log_level": "WARNING"} if setup.is_tuned else {}
-    if setup.has_auth:
+    contender = Contender.of_this_replica()
+    options: dict[str, Any] = {"log_level": "WARNING"} if contender.is_tuned else {}
+    if contender.has_auth:
         auth = AuthSettings.model_validate({"issuer_url": "http://127.0.0.1", "resource_server_url": None})
         options |= {"auth": auth, "token_verifier": OneToken()}
-    server = build(RedisState(setup.redis_url), setup.tools, **options)
+    server = build(RedisPyCounts(), contender.tools, **options)
     allow_listeners(server)
-    if setup.has_our_gc:
+    if contender.has_our_gc:
         calm_garbage_collector()
-    return server.streamable_http_app(
-        json_response=setup.is_tuned and not setup.needs_sse,
-        stateless_http=setup.profile == "stateless",
+    app = server.streamable_http_app(
+        json_response=contender.is_tuned and not contender.needs_sse,
+        stateless_http=PROFILES[contender.profile].sessions is None,
         max_sessions=None,
     )
+    return with_health_routes(app)
+
+
+def with_health_routes(app: Starlette) -> Starlette:
+    """The stack waits on these. They come after /mcp, so a call does not pay for them."""
+
+    async def ok(_: object) -> JSONResponse:
+        return JSONResponse({"status": "ok"})
+
+    for path in ("/readyz", "/healthz"):
+        app.add_route(path, ok)
+    return app
 
 
 def allow_listeners(server: Any) -> None:
@@ -81,6 +103,7 @@ def allow_listeners(server: Any) -> None:
 def fastmcp() -> ASGIApp:
     from fastmcp import FastMCP
 
-    setup, server = Setup.of_this_replica(), FastMCP("bench")
-    server.tool(counter_tool(RedisState(setup.redis_url)))
-    return server.http_app(json_response=True, stateless_http=setup.profile == "stateless")
+    contender, server = Contender.of_this_replica(), FastMCP("bench")
+    server.tool(counter_tool(RedisPyCounts()))
+    is_stateless = PROFILES[contender.profile].sessions is None
+    return with_health_routes(server.http_app(json_response=True, stateless_http=is_stateless))

@@ -1,30 +1,25 @@
-"""The parts of faults that are done differently on Docker and with local processes."""
+"""Cuts one replica off from Redis, while nginx still reaches it.
 
+On Docker, the replica leaves Redis's network. A local process cannot be cut off without root or a firewall, so there
+an extra replica reaches Redis through a relay that can go silent.
+"""
+
+import asyncio
+import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import Self
 from urllib.parse import quote
 
 from ...deploy.docker import DockerRuntime
 from ...deploy.launcher import run
 from ...deploy.runtime import StackProcess
 from ...deploy.stack import SETTLE_SECONDS, Stack
-from ...errors import SetupError
 from ...settings import PREFIX
-from .relay import Relay
 
 Cut = Callable[[], AbstractContextManager[None]]
-
-
-def empty_folder(stack: Stack, node: StackProcess) -> None:
-    """Delete every file of a Redis node. It runs on unaware, since the files that it has open stay usable."""
-    if isinstance(stack.runtime, DockerRuntime):
-        find = ["docker", "exec", node.handle, "find", "/data"]
-    else:
-        find = ["find", f"{stack.deployment.state_folder / 'data' / node.name}/"]
-    deleted = run([*find, "-mindepth", "1", "-delete", "-print"], f"Could not empty the folder of {node.name}")
-    if ".aof" not in deleted:
-        raise SetupError(f"The folder of {node.name} held no data, so this drill would show nothing")
 
 
 @contextmanager
@@ -76,3 +71,55 @@ def _extra_replica(stack: Stack, redis_port: int) -> Iterator[StackProcess]:
     finally:
         stack.runtime.remove(list(filter(is_extra, stack.runtime.processes())))
         stack.runtime.rebalance()
+
+
+class Relay:
+    """Listens on a free loopback port while its `with` block runs, and passes each connection on to one address."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._target = (host, port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port: int = self._listener.getsockname()[1]
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._runner.get_loop()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+        self._done = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._loop.call_soon_threadsafe(self._done.set)
+        self._thread.join()
+
+    @contextmanager
+    def silenced(self) -> Iterator[None]:
+        """Nothing passes and no connection is reset. What was sent meanwhile arrives afterwards, as TCP resends it."""
+        try:
+            self._loop.call_soon_threadsafe(self._flowing.clear)
+            yield
+        finally:
+            self._loop.call_soon_threadsafe(self._flowing.set)
+
+    def _run(self) -> None:
+        with self._runner:  # leaving it cancels the connections that are still open
+            self._runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        with closing(await asyncio.start_server(self._connect, sock=self._listener)):
+            await self._done.wait()
+
+    async def _connect(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        with closing(to_client), suppress(OSError, asyncio.CancelledError):
+            from_target, to_target = await asyncio.open_connection(*self._target)
+            await asyncio.gather(self._copy(from_client, to_target), self._copy(from_target, to_client))
+
+    async def _copy(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        with closing(sink), suppress(OSError):
+            while data := await source.read(2**16):
+                await self._flowing.wait()
+                sink.write(data)
+                await sink.drain()

@@ -1,4 +1,4 @@
-"""The one server that every contender runs. They differ only in their `State`."""
+"""The one server that every contender runs. They differ only in their `Counts`."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol
@@ -10,7 +10,9 @@ from pydantic import BaseModel
 from mcp_replicas import replayable
 
 
-class State(Protocol):
+class Counts(Protocol):
+    """Where a contender keeps the counts that its tools add to."""
+
     async def add(self, name: str) -> int: ...
 
     def add_sync(self, name: str) -> int: ...
@@ -26,32 +28,32 @@ class Confirmation(BaseModel):
     confirm: bool
 
 
-def counter_tool(state: State) -> Callable[..., Any]:
+def counter_tool(counts: Counts) -> Callable[..., Any]:
     @replayable
     async def counter(name: str = "default") -> Count:
-        return Count(count=await state.add(name))
+        return Count(count=await counts.add(name))
 
     return counter
 
 
-def build(state: State, tool_count: int, **options: Any) -> MCPServer:
+def build(counts: Counts, tool_count: int, **options: Any) -> MCPServer:
     async def claimed_counter(name: str = "default") -> Count:
-        return Count(count=await state.add(name))
+        return Count(count=await counts.add(name))
 
     @replayable
     def sync_counter(name: str = "default") -> Count:
-        return Count(count=state.add_sync(name))
+        return Count(count=counts.add_sync(name))
 
     @replayable
     async def stored_counter(name: str = "default") -> Count:
-        return Count(count=await state.update(name, lambda count: count + 1))
+        return Count(count=await counts.update(name, lambda count: count + 1))
 
     @replayable
     async def confirmed_counter(answer: Annotated[Confirmation, Resolve(ask)], name: str = "default") -> Count:
-        return Count(count=await state.add(name) if answer.confirm else 0)
+        return Count(count=await counts.add(name) if answer.confirm else 0)
 
-    tools: list[Callable[..., Any]] = [counter_tool(state), claimed_counter, sync_counter, stored_counter]
-    tools += [confirmed_counter, measure, produce, climb, announce]
+    tools: list[Callable[..., Any]] = [counter_tool(counts), claimed_counter, sync_counter, stored_counter]
+    tools += [confirmed_counter, measure, produce, count_steps, announce]
     server = MCPServer("bench", **options)
     for tool in tools:
         server.add_tool(tool, structured_output=tool is not produce)  # else its text would be sent twice
@@ -77,7 +79,7 @@ async def produce(length: int) -> str:
 
 
 @replayable
-async def climb(steps: int, ctx: Context) -> dict[str, int]:
+async def count_steps(steps: int, ctx: Context) -> dict[str, int]:
     for step in range(1, steps + 1):
         await ctx.report_progress(step, steps, f"Step {step}")
     return {"steps": steps}

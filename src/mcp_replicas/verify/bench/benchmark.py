@@ -6,30 +6,34 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ...deploy.launcher import treat_sigterm_as_ctrl_c
 from ...errors import SetupError
 from ...server.serve import raise_open_file_limit
-from .bench import Bench
-from .report import write_reports
-from .results import Result
+from .comparison import Bench
+from .generators import CONNECTIONS, find_wrk
+from .output import write_reports
+from .results import CaseResult
 from .suites import SUITES
-from .wrk import CONNECTIONS, find_wrk
 
 
 def main(suites: Sequence[str], runs: int, seconds: float, out: Path, only: str | None = None) -> int:
     """No suites means all. Returns 1 if an answer or a count was wrong; a missed target is only reported."""
-    if unknown := set(suites) - set(SUITES):
+    unknown = set(suites) - set(SUITES)
+    if unknown:
         raise SetupError(f"No such suite: {', '.join(sorted(unknown))}. There are {', '.join(SUITES)}.")
     find_wrk()
     out.mkdir(parents=True, exist_ok=True)
     raise_open_file_limit()  # the peers inherit it
-    print(heading := conditions(runs, seconds), end="\n\n", flush=True)
-    results: list[Result] = []
+    treat_sigterm_as_ctrl_c()  # or the stacks would outlive this command
+    heading = conditions(runs, seconds)
+    print(heading, end="\n\n", flush=True)
+    results: list[CaseResult] = []
     for suite in dict.fromkeys(suites or SUITES):
         SUITES[suite](Bench(suite, runs, seconds, only or "", results=results))
     if not results:
         raise SetupError(f"No case of these suites has {only!r} in its name")
     print(*write_reports(heading, results, out), f"Reports are in {out}", sep="\n\n")
-    return int(any(result.failure for result in results))
+    return 1 if any(result.failure for result in results) else 0
 
 
 def conditions(runs: int, seconds: float) -> str:

@@ -1,0 +1,75 @@
+"""Runs one case. The contenders take turns, so that a change in the machine's speed falls on all alike."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import psutil
+
+from ..client.blocking_http import NotSent
+from .contenders import Contender
+from .measures import Measure, Preparation
+from .output import case_table
+from .requests import WrongAnswer
+from .results import CaseResult
+from .running_stacks import start_all
+
+WARM_UP_SECONDS = 1
+CASE_FAILURES = (WrongAnswer, NotSent, OSError, psutil.NoSuchProcess)
+
+StartCase = Callable[[ExitStack], Mapping[str, Measure]]
+"""Starts what a case needs, leaves stopping it to the `ExitStack`, and returns a measure for each contender's name."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Runs the cases of one suite that have `only` in their name, prints each, and appends it to `results`.
+
+    A case in which any contender fails keeps no figures. `method` says in words what a case does.
+    """
+
+    suite: str
+    runs: int
+    seconds: float
+    only: str = ""
+    warms_up: bool = True
+    results: list[CaseResult] = field(default_factory=list)
+
+    def compare(self, case: str, method: str, contenders: Sequence[Contender], prepare: Preparation) -> None:
+        """Runs the usual kind of case, which starts a stack for each contender and measures each in the same way."""
+
+        def start(cleanup: ExitStack) -> dict[str, Measure]:
+            return {name: prepare(stack) for name, stack in start_all(cleanup, contenders).items()}
+
+        self.take_turns(case, method, start)
+
+    def take_turns(self, case: str, method: str, start: StartCase) -> None:
+        if self.only not in case:
+            return
+        result = CaseResult(self.suite, case, method)
+        self.results.append(result)
+        try:
+            with ExitStack() as cleanup:
+                self._measure(list(start(cleanup).items()), result)
+        except CASE_FAILURES as error:
+            result.runs, result.failure = {}, str(error) or repr(error)
+        print(case_table(result), end="\n\n", flush=True)
+
+    def _measure(self, measures: list[tuple[str, Measure]], result: CaseResult) -> None:
+        if self.warms_up:
+            for name, measure in measures:
+                with _naming_in_errors(name):
+                    measure(min(self.seconds, WARM_UP_SECONDS))
+        for _ in range(self.runs):
+            for name, measure in measures:
+                with _naming_in_errors(name):
+                    result.add(name, measure(self.seconds))
+            measures.reverse()
+
+
+@contextmanager
+def _naming_in_errors(contender: str) -> Iterator[None]:
+    try:
+        yield
+    except CASE_FAILURES as error:
+        raise WrongAnswer(f"{contender}: {str(error) or repr(error)}") from None

@@ -1,0 +1,108 @@
+"""Runs contenders on the stack's own native runtime. A peer is the same stack with another command for its replicas."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from ...deploy import high_availability
+from ...deploy.deployment import Deployment
+from ...deploy.launcher import variables
+from ...deploy.native import NativeRuntime
+from ...deploy.ports import free_port
+from ...deploy.project import Project
+from ...deploy.runtime import Role
+from ...deploy.stack import Stack
+from ...server.serve import KEEP_ALIVE
+from .contenders import TOKEN, VARIABLE, Contender
+
+APPS = f"{__package__}.apps"
+ROLES: tuple[Role, ...] = ("replica", "redis", "nginx")
+# The SDK pings a stream only every 15 s, so the usual read timeout of nginx would cut a peer's idle streams.
+PEER_TIMEOUT = 60
+
+
+class PeerRuntime(NativeRuntime):
+    """Runs a peer's app under plain gunicorn, where a stack would run `mcp-replicas serve`."""
+
+    def __init__(self, deployment: Deployment, peer: Contender) -> None:
+        super().__init__(deployment)
+        self._peer = peer
+
+    def replica_command(self, port: int) -> list[str]:
+        worker = f"{APPS}.peers.TunedWorker" if self._peer.is_tuned else "uvicorn_worker.UvicornWorker"
+        options = [f"--bind=127.0.0.1:{port}", f"--worker-class={worker}", f"--keep-alive={KEEP_ALIVE}"]
+        options += ["--graceful-timeout=2", "--no-control-socket"]
+        module = "floor" if self._peer.app == "floor" else "peers"
+        return [sys.executable, "-m", "gunicorn", *options, f"{APPS}.{module}:{self._peer.app}()"]
+
+
+class ContenderStack:
+    """One contender's nginx, replicas and Redis, and what they consume. The user's own settings play no part.
+
+    Each has a Redis of its own, so that none pays for the expiry of another's keys.
+    """
+
+    def __init__(self, contender: Contender, folder: Path) -> None:
+        self.contender = contender
+        self.port = free_port()
+        settings = variables(profile=contender.profile, workers=1, tokens=TOKEN if contender.has_auth else "")
+        if contender.app != "ours":
+            # A peer keeps no records, but the settings are valid only if records outlast four timeouts.
+            settings |= variables(replica_timeout=PEER_TIMEOUT, record_seconds=5 * PEER_TIMEOUT)
+        project = Project(folder, f"{APPS}.ours:mcp")
+        deployment = Deployment(
+            folder=folder, runtime="native", project=project, replicas=contender.replicas, port=self.port
+        ).refreshed(settings | {VARIABLE: contender.model_dump_json(), "PYTHONDONTWRITEBYTECODE": ""})
+        self._stack = Stack(deployment, None if contender.app == "ours" else PeerRuntime(deployment, contender))
+
+    def up(self) -> None:
+        self._stack.up(before=None)
+        self._leaders = {role: [psutil.Process(process.pid) for process in self._stack.of(role)] for role in ROLES}
+
+    def down(self) -> None:
+        self._stack.down()
+
+    def cpu_seconds(self) -> dict[Role, float]:
+        """User and system time, with that of ended children, such as Redis's rewrites of its log."""
+        return {role: sum(sum(process.cpu_times()[:4]) for process in self._processes(role)) for role in ROLES}
+
+    def memory_bytes(self) -> dict[Role, int]:
+        [redis] = self._stack.of("redis")
+        in_redis = int(high_availability.info(self._stack.runtime, redis, "memory")["used_memory"])
+        return {"replica": sum(process.memory_info().rss for process in self._processes("replica")), "redis": in_redis}
+
+    def open_files(self) -> int:
+        return sum(process.num_fds() for process in self._processes("replica"))
+
+    def _processes(self, role: Role) -> list[psutil.Process]:
+        leaders = self._leaders[role]
+        if role == "redis":  # its children are short-lived, and could end between being listed and being read
+            return leaders
+        return [process for leader in leaders for process in (leader, *leader.children())]
+
+
+def start_all(cleanup: ExitStack, contenders: Sequence[Contender]) -> dict[str, ContenderStack]:
+    """Starts the stacks together, and returns them by their contenders' names. `cleanup` stops them together."""
+    if not find_spec("fastmcp") and any(contender.app == "fastmcp" for contender in contenders):
+        print("FastMCP is not installed, so it is skipped.")
+        contenders = [contender for contender in contenders if contender.app != "fastmcp"]
+    stacks = {
+        contender.name: ContenderStack(contender, Path(cleanup.enter_context(tempfile.TemporaryDirectory())))
+        for contender in contenders
+    }
+
+    def for_each(action: Callable[[ContenderStack], None]) -> None:
+        with ThreadPoolExecutor(len(stacks)) as pool:
+            futures = [pool.submit(action, stack) for stack in stacks.values()]
+        for future in futures:
+            future.result()
+
+    cleanup.callback(for_each, ContenderStack.down)
+    for_each(ContenderStack.up)
+    return stacks

@@ -1,0 +1,185 @@
+"""Every case of the benchmark. A suite is a function that puts its cases to a `Bench`."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ...deploy.launcher import MCP_REPLICAS, run, without_settings
+from ...deploy.ports import free_port
+from ..checker.checker import check
+from ..checker.history import ADD, Call, History
+from . import measures
+from .comparison import WARM_UP_SECONDS, Bench
+from .contenders import BY_REPLICAS, DEFAULTS, FASTMCP, FLOOR, OURS, TUNED, TUNED_GC, pair
+from .generators import CONNECTIONS
+from .measures import Measure, Preparation, repeating, timed, top_rate
+from .requests import INITIALIZE, BenchRequest, WrongAnswer, counter, tool
+from .results import RATE, Sample
+from .running_stacks import ContenderStack, start_all
+
+MEBIBYTE = 2**20
+LISTENERS = 5000
+STEPS = 10
+FEW = 4  # connections, where each call is heavy
+WRITERS = 16  # connections that update one key
+CHECKED_CALLS = 1_000_000
+OVERLAP = 50  # calls in flight at once, in the checker's history
+
+
+def core(bench: Bench) -> None:
+    """The counter call, in each protocol era."""
+    servers = (OURS, TUNED, TUNED_GC, DEFAULTS, FASTMCP)
+    bench.compare("modern", "a counter call on protocol 2026-07-28", [*servers, FLOOR], repeating(counter()))
+    bench.compare("legacy-stateless", "the same on 2025-11-25, with no session", servers, repeating(counter().legacy()))
+    bench.compare(
+        "legacy-session",
+        "the same in sessions, ours in Redis (shared) and the peers' in memory",
+        [contender.but(profile="shared") for contender in servers],
+        measures.counting_in_sessions,
+    )
+    bench.compare(
+        "claimed", "a modern call of a tool that is not replayable", pair(), repeating(counter("claimed_counter"))
+    )
+    bench.compare("three-replicas", "a modern call, on 3 replicas", pair(replicas=3), repeating(counter()))
+    bench.take_turns(
+        "fixed-rate",
+        "modern calls at half the tuned SDK's top rate, each timed from when it was due",
+        partial(_at_half_the_peers_rate, bench.seconds),
+    )
+
+
+def _at_half_the_peers_rate(seconds: float, cleanup: ExitStack) -> dict[str, Measure]:
+    stacks = start_all(cleanup, pair())
+    for stack in stacks.values():
+        top_rate(stack, [counter()])(min(seconds, WARM_UP_SECONDS))
+    rate = top_rate(stacks[TUNED.name], [counter()])(seconds)[RATE] / 2
+    return {name: partial(measures.latency, stack, counter(), rate) for name, stack in stacks.items()}
+
+
+def memory(bench: Bench) -> None:
+    """What an idle session or an open stream holds."""
+
+    def once(take_sample: Callable[[ContenderStack], Sample]) -> Preparation:
+        return lambda stack: lambda _: take_sample(stack)
+
+    # A second run would reuse the memory that the first had freed.
+    bench = replace(bench, runs=1, warms_up=False)
+    shared = pair(profile="shared")
+    with_sticky = [*shared, OURS.but(name=f"{OURS.name}, sticky", profile="sticky")]
+    for case, method, contenders, take_sample in (
+        ("idle-session", "a legacy session, in shared", with_sticky, measures.idle_session_memory),
+        ("get-stream", "a GET stream, beyond its session, in shared", shared, measures.get_stream_memory),
+        ("listen-stream", "a subscriptions/listen stream", pair(), measures.listen_stream_memory),
+    ):
+        bench.compare(case, f"{method}; one run", contenders, once(take_sample))
+
+
+def wide(bench: Bench) -> None:
+    """Everything but the plain counter call, each beside the tuned SDK."""
+    bench = replace(bench, seconds=bench.seconds / 2)  # there are many
+    _large_messages(bench)
+    _features(bench)
+    _many_clients(bench)
+
+
+def _large_messages(bench: Bench) -> None:
+    for tools, connections in ((10, CONNECTIONS), (1000, FEW)):
+        listing = repeating(BenchRequest("tools/list", {}, (f'"tool_{tools}"',)), connections)
+        bench.compare(f"list-{tools}-tools", f"tools/list, {connections} connections", pair(tools=tools), listing)
+    large_argument = tool("measure", f'"length":{MEBIBYTE}', text="x" * MEBIBYTE)
+    large_result = tool("produce", 'end"', length=MEBIBYTE)
+    bench.compare("large-argument", f"1 MiB of text in, {FEW} connections", pair(), repeating(large_argument, FEW))
+    bench.compare("large-result", f"1 MiB of text out, {FEW} connections", pair(), repeating(large_result, FEW))
+
+
+def _features(bench: Bench) -> None:
+    read = BenchRequest("resources/read", {"uri": "notes://bees"}, ("A note on bees",))
+    prompt = BenchRequest("prompts/get", {"name": "note", "arguments": {"topic": "bees"}}, ("A note on bees",))
+    steps = BenchRequest(
+        "tools/call",
+        {"name": "count_steps", "arguments": {"steps": STEPS}, "_meta": {"progressToken": 1}},
+        (*(f'"Step {step + 1}"' for step in range(STEPS)), f'"steps":{STEPS}'),
+    )
+    bench.compare("sync-tool", "a counter call of a plain def", pair(), repeating(counter("sync_counter")))
+    bench.compare("resource", "resources/read of a template", pair(), repeating(read))
+    bench.compare("prompt", "prompts/get", pair(), repeating(prompt))
+    bench.compare("auth", "a counter call with a static bearer token", pair(has_auth=True), repeating(counter()))
+    bench.compare("handshake", "initialize and initialized, in shared", pair(profile="shared"), repeating(INITIALIZE))
+    bench.compare("progress", f"a call that reports {STEPS} steps over SSE", pair(needs_sse=True), repeating(steps))
+    bench.compare(
+        "elicitation",
+        f"a legacy call with one question, {measures.ELICITING_CALLERS} callers, "
+        "ours on 2 replicas in shared and the peer on 1",
+        [OURS.but(profile="shared", replicas=2), TUNED.but(profile="shared", needs_sse=True)],
+        measures.eliciting,
+    )
+    bench.compare("single-client", "counter calls, one after another", pair(), measures.single_client)
+
+
+def _many_clients(bench: Bench) -> None:
+    def listening(cleanup: ExitStack) -> dict[str, Measure]:
+        return {name: measures.fan_out(cleanup, stack, LISTENERS) for name, stack in start_all(cleanup, pair()).items()}
+
+    bench.take_turns("fan-out", f"one change to {LISTENERS:,} listeners; CPU is per listener", listening)
+    bench.compare(
+        "among-idle-sessions",
+        f"a counter call in a session, among {measures.IDLE_SESSIONS:,} "
+        f"(the peer: {measures.IDLE_SESSIONS_OF_A_PEER:,})",
+        pair(profile="shared"),
+        measures.among_idle_sessions,
+    )
+    bench.compare(
+        "store-contention",
+        f"Store.update against WATCH/MULTI on one key, 3 replicas, {WRITERS} connections",
+        pair(replicas=3),
+        repeating(counter("stored_counter"), WRITERS),
+    )
+
+
+def sizing(bench: Bench) -> None:
+    """What Redis and nginx spend on a call as replicas are added. Few cores cannot show scaling, but they show this."""
+    bench.compare("by-replicas", "a modern counter call, ours only", BY_REPLICAS, repeating(counter()))
+
+
+def commands(bench: Bench) -> None:
+    """How long a person waits."""
+    bench.take_turns("warm-start", "mcp-replicas up, native with 3 replicas, in a folder where it has run", _warm_start)
+    bench.take_turns("help", "mcp-replicas --help", lambda _: {OURS.name: lambda _: timed(partial(_command, "--help"))})
+    method = f"the checker on {CHECKED_CALLS:,} calls, {OVERLAP} at a time and out of order"
+    bench.take_turns("checker", method, _checker)
+
+
+def _command(*arguments: str, folder: Path | None = None) -> None:
+    env = without_settings() | {"PYTHONDONTWRITEBYTECODE": ""}  # warm means compiled, too
+    run([*MCP_REPLICAS, *arguments], f"mcp-replicas {arguments[0]} failed", env=env, cwd=folder)
+
+
+def _warm_start(cleanup: ExitStack) -> dict[str, Measure]:
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+
+    def measure(_: float) -> Sample:
+        try:
+            return timed(partial(_command, "up", "--runtime=native", f"--port={free_port()}", folder=folder))
+        finally:
+            _command("down", folder=folder)
+
+    return {OURS.name: measure}
+
+
+def _checker(_: ExitStack) -> dict[str, Measure]:
+    # Each group of overlapping calls gets its values in reverse.
+    values = (number - 2 * (number % OVERLAP) + OVERLAP for number in range(CHECKED_CALLS))
+    calls = [Call(ADD, "ok", start, start + OVERLAP, value) for start, value in enumerate(values)]
+    history = History(calls, CHECKED_CALLS)
+
+    def judge() -> None:
+        if not check(history).passed:
+            raise WrongAnswer("the checker refused a consistent history")
+
+    return {OURS.name: lambda _: timed(judge)}
+
+
+SUITES = {"core": core, "memory": memory, "wide": wide, "sizing": sizing, "commands": commands}
