@@ -11,6 +11,7 @@ ARG LIBRARY=.
 COPY ${LIBRARY}/services/loadtest.lock /tmp/
 RUN uv pip install -r /tmp/loadtest.lock
 COPY --chown=10001 ${LIBRARY}/src/mcp_replicas /opt/mcp-replicas/src/mcp_replicas
+COPY --chown=10001 ${LIBRARY}/loadtest /opt/mcp-replicas/loadtest
 USER 10001
 WORKDIR /tmp
 ENTRYPOINT ["python", "-m", "mcp_replicas", "loadtest"]

@@ -12,10 +12,9 @@ from mcp_replicas.verify.checker.history import (
     SESSION_ADD,
     Call,
     History,
-    HistoryReader,
-    HistoryWriter,
 )
 from mcp_replicas.verify.checker.session_rules import CALLS_TO_SPREAD
+from mcp_replicas.verify.load.history_file import HistoryReader, HistoryWriter
 
 
 def ok(value, start, end=None, tool=ADD, **fields):

@@ -21,7 +21,7 @@ from mcp_replicas.verify.checker.history import (
 )
 from mcp_replicas.verify.drills.drill import promises
 from mcp_replicas.verify.drills.faults import FAULTS
-from mcp_replicas.verify.load.follow_ups import SLOW_SECONDS, FollowUps
+from mcp_replicas.verify.load.recorder import SLOW_SECONDS, FollowUps
 
 TOOLS = {"place": PLACE_ORDER, "send": SEND_ORDER, "read": READ_ORDER, "delete": DELETE_ORDER, "update": STORED_ADD}
 

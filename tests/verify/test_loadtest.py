@@ -1,6 +1,10 @@
 import json
+import os
+import signal
 import socket
 import ssl
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -14,6 +18,7 @@ import trustme
 from mcp.server import MCPServer
 from pydantic import Field
 
+from mcp_replicas.deploy.assets import SHIPPED
 from mcp_replicas.deploy.ports import free_port
 from mcp_replicas.errors import SetupError
 from mcp_replicas.verify.checker.history import (
@@ -32,14 +37,14 @@ from mcp_replicas.verify.client.blocking import McpClient
 from mcp_replicas.verify.client.sse import SseParser
 from mcp_replicas.verify.client.target import Target
 from mcp_replicas.verify.demo import servers
-from mcp_replicas.verify.load.caller import Caller
-from mcp_replicas.verify.load.load import generate_load
-from mcp_replicas.verify.load.run import Plan, run
-from mcp_replicas.verify.load.survey import survey
-from mcp_replicas.verify.load.workload import Workload
+from mcp_replicas.verify.load.generator import generate_load, run
+from mcp_replicas.verify.load.plan import Plan
+from mcp_replicas.verify.load.recorder import CallRecorder
+from mcp_replicas.verify.load.workload import discover
 from mcp_replicas.verify.reports.report import write_report
 from mcp_replicas.verify.reports.result import judge
 
+LOCUSTFILE = SHIPPED / "loadtest/locustfile.py"
 TOKEN = "a-very-secret-token"
 AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
 COUNTED = {"result": {"content": [], "structuredContent": {"count": 7}}}
@@ -73,9 +78,7 @@ def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky):
     everything.add(("legacy", SESSION_ADD))
     with generate_load(plan) as load:
         wait_until(lambda: {(call.era, call.tool) for call in load.calls_so_far()} == everything)
-        locusts = [
-            child for child in psutil.Process().children() if "mcp_replicas.verify.load.swarm" in child.cmdline()
-        ]
+        locusts = [child for child in psutil.Process().children() if "locust" in child.cmdline()]
         assert len(locusts) == 3
         assert TOKEN not in str([(child.cmdline(), child.environ()) for child in locusts])
     verdict = judge(plan, load.history).verdict
@@ -112,9 +115,9 @@ def test_the_web_uis_stop_button_ends_the_run_in_a_verdict_that_shows_no_secret(
     assert TOKEN not in printed + json.dumps(report) + page
 
 
-def test_a_count_in_each_replicas_memory_fails_with_examples(tmp_path, capsys):
+def counting_in_turn(counts):
+    """Stands for two replicas that each count in their own memory."""
     server = MCPServer("naive", log_level="WARNING")
-    counts = [0, 0]
 
     @server.tool()
     async def counter(name: str) -> dict[str, int]:
@@ -126,7 +129,12 @@ def test_a_count_in_each_replicas_memory_fails_with_examples(tmp_path, capsys):
     async def read_counter(name: str) -> dict[str, int]:
         return {"count": counts[0]}
 
-    with servers.asgi(server.streamable_http_app(stateless_http=True)) as url:
+    return server.streamable_http_app(stateless_http=True)
+
+
+def test_a_count_in_each_replicas_memory_fails_with_examples(tmp_path, capsys):
+    counts = [0, 0]
+    with servers.asgi(counting_in_turn(counts)) as url:
         assert run(Plan(url, users=4, duration=0.3, out=tmp_path)) == 1
     report, page = reports_in(tmp_path)
     assert report["figures"]["ok"] == report["figures"]["calls"]
@@ -163,6 +171,68 @@ def test_any_tool_is_loaded_and_no_call_or_session_is_left_behind(tmp_path, caps
     assert "not verified  whether effects were lost" in capsys.readouterr().out
 
 
+def test_a_projects_own_locustfile_is_the_one_that_runs(sticky, tmp_path, monkeypatch):
+    (tmp_path / "docker-compose.yml").write_text((SHIPPED / "docker-compose.yml").read_text())
+    own = tmp_path / "loadtest/locustfile.py"
+    own.parent.mkdir()
+    monkeypatch.chdir(tmp_path)
+    plan = Plan(sticky, users=1, headers=AUTHORIZED)
+
+    own.write_text(LOCUSTFILE.read_text().replace('self.call("counter"', 'self.call("mine"'))
+    with generate_load(plan) as load:
+        wait_until(lambda: any(call.tool == "mine" for call in load.calls_so_far()))
+    assert not any(call.tool == ADD for call in load.history.calls)
+
+    own.write_text(LOCUSTFILE.read_text().replace('self.call("counter"', 'self.misspelt("counter"'))
+    with pytest.raises(SetupError, match="misspelt"), generate_load(plan) as load:
+        wait_until(lambda: not load.is_flowing())
+
+
+# Plain Locust
+
+
+@contextmanager
+def plain_locust(url, *options, token=TOKEN):
+    command = [sys.executable, "-m", "locust", "-f", LOCUSTFILE, "-H", url, "-u", "6", "-r", "6", *options]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=os.environ | {"MCP_TOKEN": token}, text=True, **pipes) as locust:
+        try:
+            yield locust
+        finally:
+            locust.kill()
+
+
+def exit_and_output(locust):
+    output = locust.stdout.read()
+    return locust.wait(), output
+
+
+def test_plain_locust_ends_in_the_verdict(sticky):
+    with plain_locust(sticky, "--headless", "-t", "1s") as locust:
+        code, output = exit_and_output(locust)
+    assert (code, output.splitlines()[-1]) == (0, "PASS: the counts are consistent."), output
+    assert TOKEN not in output
+
+
+def test_plain_locust_fails_on_a_violation_even_when_it_is_interrupted():
+    counts = [0, 0]
+    with servers.asgi(counting_in_turn(counts)) as url, plain_locust(url, "--headless") as locust:
+        wait_until(lambda: sum(counts) > 20)
+        locust.send_signal(signal.SIGTERM)
+        code, output = exit_and_output(locust)
+    assert code == 1 and "VIOLATED      values given again" in output, output
+
+
+@pytest.mark.parametrize(
+    ("options", "token", "cause"),
+    [(["--master", "--master-bind-host=127.0.0.1", "--master-bind-port=0"], TOKEN, "Cannot verify"), ([], "", "401")],
+)
+def test_plain_locust_says_why_it_cannot_give_a_verdict(sticky, options, token, cause):
+    with plain_locust(sticky, "--headless", "-t", "1s", *options, token=token) as locust:
+        code, output = exit_and_output(locust)
+    assert code != 0 and cause in output and "PASS" not in output, output
+
+
 # Before any load
 
 
@@ -191,7 +261,7 @@ def test_a_refused_connection_stops_a_run_and_fails_a_call():
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}/mcp"
         with pytest.raises(SetupError, match=r"could not connect.*refused"):
-            survey(Plan(url))
+            discover(Plan(url))
         assert failure_of(McpClient(Target(url)))[0].outcome == "failed"
 
 
@@ -219,7 +289,7 @@ def test_a_server_with_only_some_of_the_tools_is_loaded_with_those_that_can_be_c
 
 def test_each_run_has_a_counter_of_its_own(sticky):
     plan = Plan(sticky, headers=AUTHORIZED)
-    assert survey(plan).arguments != survey(plan).arguments
+    assert discover(plan).counter != discover(plan).counter
 
 
 # How answers are recorded, against a server that misbehaves to order
@@ -355,10 +425,10 @@ def test_silence_on_a_resumed_stream_is_a_hang():
 
 def test_a_lost_session_is_recorded_and_replaced():
     with scripted(*HANDSHAKE, whole(404), *HANDSHAKE, whole(200, COUNTED), whole(200)) as (url, _):
-        caller = Caller(Workload(url, {}, None, ["legacy"], {}), McpClient(Target(url), "legacy"))
-        lost, fresh, farewell = caller.step(), caller.step(), caller.leave()
+        recorder = CallRecorder(McpClient(Target(url), "legacy"))
+        lost, fresh, last = recorder.call(ADD, {}), recorder.call(ADD, {}), list(recorder.finish())
     assert (lost.outcome, lost.lost_session) == ("failed", True)
-    assert (fresh.outcome, fresh.value, farewell) == ("ok", 7, None)
+    assert (fresh.outcome, fresh.value, last) == ("ok", 7, [])
     assert len({lost.session, fresh.session, "abc"}) == 3
 
 
@@ -368,7 +438,7 @@ def test_https_is_trusted_only_with_the_ca_file(tmp_path):
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     with scripted(whole(200, COUNTED), whole(200, COUNTED), tls=tls) as (url, _):
         with pytest.raises(SetupError, match="certificate verify failed"):
-            survey(Plan(url))
+            discover(Plan(url))
         with McpClient(Target(url, ca_file=tmp_path / "ca.pem")) as client:
             assert [count_in(client.call(ADD, {})) for _ in range(2)] == [7, 7]
 

@@ -24,8 +24,11 @@ def _json_object(_: click.Context, __: click.Parameter, text: str) -> dict[str, 
 def _headers(_: click.Context, __: click.Parameter, lines: tuple[str, ...]) -> dict[str, str]:
     token = os.environ.get("MCP_TOKEN", "").strip()
     headers = {}
-    for line in (*([f"Authorization: Bearer {token}"] if token else []), *lines):
-        if not (match := re.fullmatch(r"([\w-]+): *([ -~]*)", line, re.ASCII)):
+    if token:
+        lines = (f"Authorization: Bearer {token}", *lines)
+    for line in lines:
+        match = re.fullmatch(r"([\w-]+): *([ -~]*)", line, re.ASCII)
+        if not match:
             raise click.BadParameter("a header must look like 'Name: value', and it and MCP_TOKEN be printable ASCII")
         headers[match[1].title()] = match[2].strip()
     return headers
@@ -68,12 +71,12 @@ _out_option = click.option("--out", default="reports", type=click.Path(file_okay
 @_out_option
 def loadtest(url: str | None, **options: Any) -> None:
     """Load a deployment with Locust. Exits with 0 only if the counts are consistent."""
-    from ..verify.load.run import Plan, run
+    from ..verify.load.generator import run
+    from ..verify.load.plan import Plan, plan_for
 
     if url:
         sys.exit(run(Plan(url, **options)))
     from ..deploy.stack import Stack
-    from ..verify.load.own_stack import plan_for
 
     sys.exit(run(plan_for(Stack.running(Path.cwd()), **options)))
 

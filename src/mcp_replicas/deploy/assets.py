@@ -1,4 +1,4 @@
-"""Finds the assets: the compose file, the Makefile, nginx/, services/ and the Kubernetes manifests."""
+"""Finds the assets: the compose file, the Makefile, nginx/, services/, loadtest/ and the Kubernetes manifests."""
 
 import re
 import shutil
@@ -44,6 +44,7 @@ def vendor(into: Path) -> None:
     """Copies what an image needs of mcp-replicas, which no package index has, into a build context."""
     ignore = shutil.ignore_patterns("__pycache__", "assets")
     shutil.copytree(PACKAGE, into / VENDORED / "src/mcp_replicas", ignore=ignore)
+    shutil.copytree(SHIPPED / "loadtest", into / VENDORED / "loadtest", ignore=ignore)
     (into / VENDORED / "services").mkdir()
     for name in ("requirements.lock", "loadtest.lock", "install.sh"):
         shutil.copy(SHIPPED / "services" / name, into / VENDORED / "services")

@@ -6,7 +6,7 @@ from .counter_rules import CounterRules
 from .findings import Finding, Verdict, Words, find, value
 from .history import CONFIRMED_ADD, COUNTER_ADDS, PLACE_ORDER, READ, SEND_ORDER, SESSION_ADD, STORED_ADD, Call, History
 from .order_rules import order_findings, unread_orders
-from .session_rules import session_missteps, shared_sessions
+from .session_rules import shared_sessions, wrong_session_counts
 
 
 def check(
@@ -31,18 +31,20 @@ def check(
     if history.counted:
         counter = CounterRules(calls_of(history, READ, *COUNTER_ADDS), history.final, words)
         stored = CounterRules(calls_of(history, STORED_ADD), None, words)
-        missteps = list(session_missteps(history.calls))
+        wrong_counts = list(wrong_session_counts(history.calls))
         unread = [READ] if history.final is None else []
         findings.append(find("final", unread, lambda tool: f"{tool} failed after the last call"))
         findings += counter.findings()
         if any(call.tool == SESSION_ADD for call in ok):
-            findings.append(find("session", missteps, lambda step: step.describe(words)))
+            findings.append(find("session", wrong_counts, lambda wrong: wrong.describe(words)))
         if stored.adds:
             findings.append(as_one("update", stored.findings()))
         findings += order_findings(history.calls, words)
-        lost = counter.lost + stored.lost + sum(max(0, step.least - value(step.call)) for step in missteps)
-        duplicated = counter.extra + stored.extra + sum(max(0, value(step.call) - step.most) for step in missteps)
-    return Verdict(tuple(findings), tuple(blind_spots(history, ok, replicas)), lost, duplicated)
+        lost, duplicated = counter.lost + stored.lost, counter.extra + stored.extra
+        for wrong in wrong_counts:
+            lost += max(0, wrong.least - value(wrong.call))
+            duplicated += max(0, value(wrong.call) - wrong.most)
+    return Verdict(tuple(findings), tuple(unverified(history, ok, replicas)), lost, duplicated)
 
 
 def calls_of(history: History, *tools: str) -> list[Call]:
@@ -62,7 +64,7 @@ def unwanted_errors(errors: Sequence[Call], words: Words) -> Finding:
     return find("errors", list(first_of_each.values()), words.error, len(errors))
 
 
-def blind_spots(history: History, ok: Sequence[Call], replicas: Sequence[str]) -> Iterator[str]:
+def unverified(history: History, ok: Sequence[Call], replicas: Sequence[str]) -> Iterator[str]:
     if not history.counted:
         yield "whether effects were lost, repeated or reordered, and whether results are right: that needs the counter"
     else:

@@ -74,7 +74,8 @@ class CounterRules:
         return self.highest[bisect_left(self.ends, call.start)]
 
     def _too_low(self, call: Call) -> str:
-        if not (floor := self._floor(call)):
+        floor = self._floor(call)
+        if not floor:
             return f"{self.words.answer(call)}, though the counter starts at 0"
         witness = self.by_end[bisect_left(self.highest, floor) - 1]
         return f"{self.words.answer(call)}, though {self.words.call(witness)} had already got {floor}"

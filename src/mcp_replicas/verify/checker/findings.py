@@ -50,6 +50,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What the checker concluded from one history."""
+
     findings: tuple[Finding, ...]
     unverified: tuple[str, ...]
     """What this history cannot show, each with the reason."""
@@ -68,6 +70,7 @@ class Verdict:
 
 
 def find(kind: str, cases: Sequence[T], describe: Callable[[T], str], count: int | None = None) -> Finding:
+    """The finding for the rule `kind`, which each of `cases` breaks. The first few are described as examples."""
     count = len(cases) if count is None else count
     claim, complaint = RULES[kind]
     return Finding(kind, complaint.format(count) if count else claim, count, tuple(map(describe, cases[:EXAMPLES])))

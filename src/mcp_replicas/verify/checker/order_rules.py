@@ -33,7 +33,7 @@ def order_findings(calls: Sequence[Call], words: Words) -> list[Finding]:
     orders = by_order(calls)
     if not orders:
         return []
-    found = [contradiction for order in orders if (contradiction := first_contradiction(order))]
+    found = list(filter(None, map(first_contradiction, orders)))
     return [
         find(kind, [each for each in found if each.kind == kind], lambda each: each.describe(words))
         for kind in get_args(Kind)

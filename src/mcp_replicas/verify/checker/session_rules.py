@@ -12,7 +12,9 @@ from .history import SESSION_ADD, Call
 CALLS_TO_SPREAD = 50
 
 
-class Misstep(NamedTuple):
+class WrongCount(NamedTuple):
+    """A call that should have got a count from `least` to `most`, and did not."""
+
     call: Call
     least: int
     most: int
@@ -22,7 +24,7 @@ class Misstep(NamedTuple):
         return f"in session {self.call.session}, {words.answer(self.call)}, not {expected}"
 
 
-def session_missteps(calls: Sequence[Call]) -> Iterator[Misstep]:
+def wrong_session_counts(calls: Sequence[Call]) -> Iterator[WrongCount]:
     """A session makes one call at a time, so each value is the last plus one, plus unknown calls not yet seen."""
     last: Counter[str] = Counter()
     unseen: Counter[str] = Counter()
@@ -33,7 +35,7 @@ def session_missteps(calls: Sequence[Call]) -> Iterator[Misstep]:
             least = last[call.session] + 1
             most = least + unseen[call.session]
             if not least <= value(call) <= most:
-                yield Misstep(call, least, most)
+                yield WrongCount(call, least, most)
             unseen[call.session] = max(0, most - max(value(call), least))
             last[call.session] = value(call)
 

@@ -11,9 +11,8 @@ from ...settings import PROFILES
 from ...tables import format_table
 from ..checker.findings import Finding, Words, find
 from ..checker.history import Call
-from ..load.load import generate_load
-from ..load.own_stack import plan_for
-from ..load.run import require_writable
+from ..load.generator import generate_load, require_writable
+from ..load.plan import plan_for
 from ..reports.report import write_report
 from ..reports.result import RunResult, judge, violations
 from .faults import FAULTS, Fault, recover

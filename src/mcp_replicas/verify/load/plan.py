@@ -1,13 +1,18 @@
 """What the caller asks of a load test."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # the load test's image lacks the libraries that run a stack
+    from ...deploy.stack import Stack
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The server to load, how hard, and what the checker may expect of it."""
+
     url: str
     users: int = 50
     duration: float = 20.0
@@ -26,3 +31,13 @@ class Plan:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     web: bool = False
     out: Path = Path("reports")
+
+
+def plan_for(stack: "Stack", **options: Any) -> Plan:
+    """A plan that is aimed at a running stack, with its token and certificate."""
+    deployment, settings = stack.deployment, stack.deployment.settings
+    replicas = tuple(replica.name for replica in stack.of("replica"))
+    plan = Plan(deployment.url, replicas=replicas, profile=deployment.profile, **options)
+    token = {"Authorization": f"Bearer {settings.tokens[0].get_secret_value()}"} if settings.tokens else {}
+    certificate = deployment.folder / settings.tls_cert if settings.tls_cert else None
+    return replace(plan, headers={**token, **plan.headers}, ca_file=plan.ca_file or certificate)

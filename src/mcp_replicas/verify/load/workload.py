@@ -1,48 +1,135 @@
-"""What the users do, as decided from a plan and a first look at the server."""
+"""What the users will do, decided from a first look at the server, and the reading of the final count."""
 
-from dataclasses import dataclass, field
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from ..checker.history import ADD, CONFIRMED_ADD, NEW_ORDERS, PLACE_ORDER, READ, SESSION_ADD, STORED_ADD
-from ..client.protocol import Era
-from ..client.target import Target
+from ...errors import SetupError
+from ..checker.history import ADD, CONFIRMED_ADD, COUNTING_TOOLS, ORDER_TOOLS, READ
+from ..client.answers import CallError, count_in
+from ..client.blocking import McpClient
+from ..client.protocol import Era, Json, tool_headers
+from ..client.target import Target, public_url
+from .plan import Plan
+
+ADVICE = {
+    401: "The server wants credentials: pass a valid Authorization header.",
+    403: "The server does not allow these credentials.",
+    421: "The server does not accept this Host: add it to the server's allowed hosts, or pass a Host header.",
+}
+MOST_PAGES = 1000
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Plain JSON values only, since it travels to Locust's processes."""
+    """All that the users need to know. It holds only JSON values, since it travels to Locust's processes."""
 
     url: str
     headers: dict[str, str] = field(repr=False)
     ca_file: str | None
     eras: list[Era]
-    arguments: dict[str, Any]
-    """For the counter service, the name of this run's counter."""
+    counter: str = ""
+    """The name of this run's counter."""
+    skipped: list[str] = field(default_factory=list)
+    """The tools of the counter service that are not called on this server."""
     tool: str | None = None
-    """None stands for the counter service."""
-    routing: dict[str, str] = field(default_factory=dict)
-    """The headers that a modern call of `tool` must carry."""
-    extras: list[str] = field(default_factory=list)
-    """Which tools beyond `counter` and `read_counter` to call where a user can."""
+    """A tool to call with `arguments` and `tool_headers`, instead of the locustfile's tasks."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    tool_headers: dict[str, str] = field(default_factory=dict)
 
-    def endpoint(self) -> Target:
+    def target(self) -> Target:
         return Target(self.url, self.headers, self.ca_file)
 
-    def mix(self, era: Era, *, in_session: bool, confirms: bool) -> list[str]:
-        """The tools that one user picks from, each as often as its weight."""
-        if self.tool:
-            return [self.tool]
-        tools = [ADD] * 8 + [READ]
-        tools += [tool for tool in (STORED_ADD, *NEW_ORDERS) if tool in self.extras] * 2
-        if in_session and SESSION_ADD in self.extras:
-            tools += [SESSION_ADD] * 2
-        if confirms and CONFIRMED_ADD in self.extras and (in_session or era == "modern"):
-            tools += [CONFIRMED_ADD] * 2
-        return tools
 
-    def arguments_for(self, tool: str, order: str) -> dict[str, Any]:
-        if order and tool == PLACE_ORDER:
-            return {"name": order, "counter": self.arguments["name"]}
-        if order:
-            return {"name": order}
-        return {} if tool == SESSION_ADD and not self.tool else self.arguments
+def discover(plan: Plan) -> Workload:
+    """Find out what the server speaks and offers, changing nothing. Raises SetupError where no load could work."""
+    try:
+        target = Target(plan.url, plan.headers, plan.ca_file)
+        modern, legacy = McpClient(target), McpClient(target, "legacy")
+    except ValueError as error:
+        raise SetupError(f"Cannot start the load test: {error}.") from None
+    url = public_url(plan.url)
+    with modern, legacy:
+        try:
+            clients = _served_clients(plan, modern, legacy)
+            workload = _choose_workload(plan, clients, _list_tools(clients[0]))
+            if not workload.tool:
+                count_in(clients[0].call(READ, {"name": workload.counter}))
+        except CallError as error:
+            advice = ADVICE.get(error.status or 0, "")
+            raise SetupError(f"Cannot load {url}: {str(error).rstrip('.')}. {advice}".strip()) from None
+        if plan.profile in ("sticky", "shared") and not legacy.session_id:
+            raise SetupError(f"{url} issued no session, so it does not run the {plan.profile} profile.")
+    return workload
+
+
+def _served_clients(plan: Plan, modern: McpClient, legacy: McpClient) -> list[McpClient]:
+    """The clients whose era the server speaks. Every profile speaks both; a stranger may refuse one."""
+    clients: list[McpClient] = []
+    try:
+        modern.request("server/discover")
+        clients.append(modern)
+    except CallError as error:
+        if plan.profile or not _refuses_era(error):
+            raise
+    try:
+        legacy.open()
+    except CallError as error:
+        if plan.profile or not clients or not _refuses_era(error):
+            raise
+        # A server that loses the session it has just issued does speak the era, and the load will show the fault.
+        if not (legacy.trace.lost_session or legacy.session_id):
+            return clients
+    return [*clients, legacy]
+
+
+def _refuses_era(error: CallError) -> bool:
+    return error.status is not None and error.status < 500 and error.status not in ADVICE
+
+
+def _list_tools(client: McpClient) -> dict[str, Json]:
+    tools: dict[str, Json] = {}
+    params: Json = {}
+    for _ in range(MOST_PAGES):
+        page = client.request("tools/list", params)
+        tools |= {tool["name"]: tool for tool in page.get("tools", [])}
+        if not page.get("nextCursor"):
+            break
+        params = {"cursor": page["nextCursor"]}
+    return tools
+
+
+def _choose_workload(plan: Plan, clients: list[McpClient], tools: dict[str, Json]) -> Workload:
+    for needed in [plan.tool] if plan.tool else [ADD, READ]:
+        if needed not in tools:
+            offered = ", ".join(sorted(tools)[:20]) or "none"
+            raise SetupError(
+                f"{public_url(plan.url)} has no tool {needed!r}. Choose one with --tool and --args. It has: {offered}."
+            )
+    ca_file = str(Path(plan.ca_file).resolve()) if plan.ca_file else None
+    workload = Workload(plan.url, dict(plan.headers), ca_file, [client.era for client in clients])
+    if plan.tool:
+        headers = tool_headers(plan.tool, tools[plan.tool].get("inputSchema"), plan.arguments)
+        return replace(workload, tool=plan.tool, arguments=dict(plan.arguments), tool_headers=headers)
+    skipped = [tool for tool in COUNTING_TOOLS if tool not in tools]
+    if any(tool in skipped for tool in ORDER_TOOLS):  # an order that is written must also be read and deleted
+        skipped += ORDER_TOOLS
+    if plan.profile == "naive":
+        # Each process seals a call's rounds with a key of its own, and those failures would bury the lost counts.
+        skipped.append(CONFIRMED_ADD)
+    return replace(workload, counter=f"loadtest-{uuid.uuid4().hex}", skipped=skipped)
+
+
+def read_final_count(workload: Workload, *, after_faults: bool = False) -> int | None:
+    """A read changes nothing, so it is tried again: for longer after faults, since the stack may be recovering."""
+    deadline = time.monotonic() + (30 if after_faults else 1)
+    while True:
+        with McpClient(workload.target(), workload.eras[0]) as client, suppress(CallError):
+            client.open()
+            return count_in(client.call(READ, {"name": workload.counter}))
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(0.2)

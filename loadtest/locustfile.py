@@ -1,0 +1,86 @@
+"""The load test's users. `make loadtest` and the drills run this file, and so does plain Locust:
+
+    locust -f loadtest/locustfile.py --headless -H http://127.0.0.1:8931/mcp -u 10 -t 5s
+
+Every call goes into a history. When the run ends, the checker judges that history and prints its verdict:
+docs/checker.md has the rules. A bearer token goes in the environment variable MCP_TOKEN.
+
+To load a tool of your own, add a task with `self.call("search", {"query": "tea"})`. Its errors and hangs count in the
+verdict. A task below does nothing if the server lacks its tool.
+"""
+
+from uuid import uuid4
+
+from locust import events, task
+
+from mcp_replicas.verify.load.locust_plugin import McpUser, record_and_verify
+
+events.init.add_listener(record_and_verify)
+# The web UI has no login, and whoever reaches it can send MCP_TOKEN to any host.
+events.init_command_line_parser.add_listener(lambda parser: parser.set_defaults(web_host="127.0.0.1"))
+
+
+class CounterUser(McpUser):
+    """Calls the tools of services/counter. `self.counter` names a counter that all users of one run share."""
+
+    abstract = True
+
+    @task(8)
+    def add(self) -> None:
+        self.call("counter", {"name": self.counter})
+
+    @task
+    def read(self) -> None:
+        self.call("read_counter", {"name": self.counter})
+
+    @task(2)
+    def add_in_store(self) -> None:
+        self.call("stored_counter", {"name": self.counter})
+
+    @task(2)
+    def add_in_session(self) -> None:
+        if self.has_session:
+            self.call("session_counter", {})
+
+    @task(2)
+    def add_after_confirming(self) -> None:
+        # The tool asks a question. In the legacy era, it can only do that within a session.
+        if self.confirms and (self.era == "modern" or self.has_session):
+            self.call("confirmed_counter", {"name": self.counter})
+
+    # An order is a key that only one call writes, so it shows what that very call did.
+    # Passing `order=` makes the user read it back and delete it afterwards.
+
+    @task(2)
+    def place_order(self) -> None:
+        order = f"loadtest-{uuid4().hex}"
+        self.call("place_order", {"name": order, "counter": self.counter}, order=order)
+
+    @task(2)
+    def send_order(self) -> None:
+        order = f"loadtest-{uuid4().hex}"
+        self.call("send_order", {"name": order}, order=order)
+
+
+class ModernUser(CounterUser):
+    """Speaks protocol 2026-07-28, in which every request stands alone."""
+
+    era = "modern"
+    weight = 2
+
+
+class LegacyUser(CounterUser):
+    """Speaks protocol 2025-11-25: a handshake, and then one session for the whole run if the server issues one."""
+
+    era = "legacy"
+    weight = 2
+
+
+class ConfirmingModernUser(ModernUser):
+    confirms = True
+    weight = 1
+
+
+class ConfirmingLegacyUser(LegacyUser):
+    confirms = True
+    weight = 1

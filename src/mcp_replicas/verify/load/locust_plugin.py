@@ -1,0 +1,202 @@
+"""What a locustfile needs to have its calls recorded and judged. Importing this imports Locust, which patches sockets.
+
+Plain Locust judges its own run. Under `generate_load`, each Locust process only records, and its parent judges.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import gevent
+import gevent.event
+import gevent.socket
+from locust import User
+from locust.env import Environment
+from locust.exception import StopTest, StopUser
+from locust.runners import LocalRunner, MasterRunner, Runner
+
+from ...errors import SetupError
+from ..checker.history import CONFIRMED_ADD, COUNTING_TOOLS, Call, History
+from ..client.blocking import McpClient
+from ..client.protocol import Era
+from ..client.target import Target
+from ..reports.result import describe, judge
+from .history_file import HISTORY_FILE_VARIABLE, HistoryWriter
+from .plan import Plan
+from .recorder import STOP_SECONDS, CallRecorder
+from .workload import Workload, discover, read_final_count
+
+# A refused connection fails in microseconds. Without a pause, an outage would fill the history and take a whole core.
+PAUSE_AFTER_ERROR = 0.05
+FLUSH_SECONDS = 0.1
+
+
+class McpUser(User):
+    """A Locust user with an MCP client of its own. Its tasks use `call`, which records what happened.
+
+    A user that is told to stop finishes its call, reads back its remaining orders and ends its session.
+    """
+
+    abstract = True
+    era: ClassVar[Era] = "modern"
+    confirms: ClassVar[bool] = False
+    """Whether the user accepts elicitations, which are a tool's questions."""
+
+    # Set for all users at the start of a run.
+    workload: ClassVar[Workload]
+    target: ClassVar[Target]
+    add_to_history: ClassVar[Callable[[Call], None]]
+
+    _is_stopping = False
+
+    @property
+    def counter(self) -> str:
+        return self.workload.counter
+
+    @property
+    def has_session(self) -> bool:
+        return bool(self._client.session_id)
+
+    def call(self, tool: str, arguments: Mapping[str, Any], *, order: str = "") -> None:
+        """Call a tool, unless the workload leaves it out. Then read back or delete the orders that are due."""
+        if self._is_stopping:
+            raise StopUser
+        if tool in self.workload.skipped:
+            return
+        counts = tool in COUNTING_TOOLS and not self.workload.tool
+        self._record(self._recorder.call(tool, arguments, self.workload.tool_headers, order=order, counts=counts))
+        while not self._is_stopping and (follow_up := self._recorder.follow_up()):
+            self._record(follow_up)
+
+    def on_start(self) -> None:
+        self._client = McpClient(self.target, self.era, confirms=self.confirms)
+        self._recorder = CallRecorder(self._client)
+        tool = self.workload.tool
+        if tool:
+            self.tasks = [lambda user: user.call(tool, user.workload.arguments)]
+
+    def on_stop(self) -> None:
+        for call in self._recorder.finish():
+            self._record(call)
+
+    def stop(self, force: bool = False) -> bool:
+        # Locust would kill a user that it finds between tasks, but the kill can arrive after the next call has left.
+        self._is_stopping = True
+        return bool(super().stop(force)) if force else False
+
+    def _record(self, call: Call) -> None:
+        McpUser.add_to_history(call)
+        self.environment.events.request.fire(
+            request_type=call.era,
+            name=call.tool,
+            response_time=(call.end - call.start) * 1000,
+            response_length=0,
+            exception=call.error or None,
+        )
+        if call.outcome != "ok":
+            time.sleep(PAUSE_AFTER_ERROR)
+
+
+def record_and_verify(environment: Environment, runner: Runner, **_: object) -> None:
+    """The listener for Locust's `init` event."""
+    environment.stop_timeout = STOP_SECONDS
+    if HISTORY_FILE_VARIABLE in os.environ:
+        _record_for_parent(environment, runner, Path(os.environ[HISTORY_FILE_VARIABLE]))
+    elif isinstance(runner, LocalRunner):
+        StandaloneRun(environment, runner)
+    else:
+        sys.exit("Cannot verify calls that are spread over Locust's workers. Use `mcp-replicas loadtest --workers N`.")
+
+
+class StandaloneRun:
+    """Plain Locust in one process. Each test, from Start to Stop, has a new counter and a verdict of its own.
+
+    Locust exits with 0 if the last verdict was a pass, with 1 if it was not, and with 2 if that test could not start.
+    """
+
+    def __init__(self, environment: Environment, runner: Runner) -> None:
+        self._environment = environment
+        self._runner = runner
+        self._user_classes = environment.user_classes
+        self._plan: Plan | None = None
+        self._calls: list[Call] = []
+        self._verdict = ""
+        gevent.get_hub().NOT_ERROR += (StopTest,)  # Locust logs its message, and a traceback would add nothing
+        events = environment.events
+        events.test_start.add_listener(self._start)
+        events.test_stop.add_listener(self._judge)
+        # On Ctrl-C, Locust would choose its exit code before it stops the users.
+        events.quitting.add_listener(lambda **_: runner.stop())
+        events.quit.add_listener(self._print_verdict)  # after Locust's own tables
+
+    def _start(self, **_: object) -> None:
+        token = os.environ.get("MCP_TOKEN", "").strip()
+        plan = Plan(self._environment.host or "", headers={"Authorization": f"Bearer {token}"} if token else {})
+        self._environment.process_exit_code = 2
+        try:
+            workload = discover(plan)
+        except SetupError as error:
+            raise StopTest(str(error)) from None
+        self._plan, self._calls = plan, []
+        self._environment.user_classes = _prepare_users(self._user_classes, workload, self._calls.append)
+
+    def _judge(self, **_: object) -> None:
+        plan, self._plan = self._plan, None
+        if not plan:
+            return
+        if self._runner.exceptions:
+            self._verdict = "FAIL: a task raised an exception, so the history is incomplete."
+            self._environment.process_exit_code = 1
+        else:
+            result = judge(plan, History(self._calls, read_final_count(McpUser.workload)))
+            self._verdict = describe(result)
+            self._environment.process_exit_code = 0 if result.verdict.passed else 1
+        if self._environment.web_ui:
+            self._print_verdict()
+
+    def _print_verdict(self, **_: object) -> None:
+        if self._verdict:
+            print(f"\n{self._verdict}", flush=True)
+        self._verdict = ""
+
+
+def _record_for_parent(environment: Environment, runner: Runner, history_file: Path) -> None:
+    """Read the workload from standard input, and exit once that closes, so that load never outlives the parent."""
+    workload = Workload(**json.loads(sys.stdin.buffer.readline()))
+    history = HistoryWriter(history_file)
+    environment.user_classes = _prepare_users(environment.user_classes, workload, history.add)
+    environment.process_exit_code = 0  # failed calls are for the parent to judge
+    done = gevent.event.Event()
+
+    def crash(**_: object) -> None:
+        environment.process_exit_code = 1
+        done.set()
+
+    def flush_until_done() -> None:
+        while not done.wait(FLUSH_SECONDS):
+            history.flush()
+        if not isinstance(runner, MasterRunner):  # each worker notices for itself
+            runner.stop()
+        history.flush()
+        sys.exit(environment.process_exit_code)
+
+    environment.events.user_error.add_listener(crash)
+    environment.events.test_stop.add_listener(lambda **_: done.set())  # the web UI's Stop button
+    environment.events.quit.add_listener(lambda **_: history.flush())  # Locust ends by itself, on a signal for example
+    gevent.spawn(gevent.socket.wait_read, sys.stdin.fileno()).link(lambda _: done.set())
+    gevent.spawn(flush_until_done).link_exception(lambda _: sys.exit(1))
+
+
+def _prepare_users(users: list[type[User]], workload: Workload, add: Callable[[Call], None]) -> list[type[User]]:
+    """Give all users the workload, and return the classes that have something to do on this server."""
+    McpUser.workload, McpUser.target, McpUser.add_to_history = workload, workload.target(), add
+    asks_questions = not workload.tool and CONFIRMED_ADD not in workload.skipped
+    return [
+        user
+        for user in users
+        if not issubclass(user, McpUser) or (user.era in workload.eras and (asks_questions or not user.confirms))
+    ]

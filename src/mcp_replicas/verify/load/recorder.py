@@ -1,0 +1,151 @@
+"""One user's calls as entries of the history, and the calls with which it finds out what became of its orders."""
+
+import heapq
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ..checker.history import DELETE_ORDER, READ_ORDER, Call
+from ..client.answers import CallError, count_in
+from ..client.blocking import TIMEOUT_SECONDS, McpClient
+
+# A call that failed or took this long may have left an attempt behind, in a frozen replica for example.
+SLOW_SECONDS = 1.0
+# By default such an attempt may write for 40 s, so its order is read only after that.
+SETTLE_SECONDS = 60.0
+# How long a user that is leaving may spend on the orders that it still has.
+LAST_FOLLOW_UPS_SECONDS = 20.0
+# A user that is told to stop may still have two handshakes, two calls, its follow-ups and a DELETE to finish.
+STOP_SECONDS = 5 * TIMEOUT_SECONDS + LAST_FOLLOW_UPS_SECONDS + 5
+
+
+class CallRecorder:
+    """Makes one user's calls and returns each as a `Call`, whatever went wrong.
+
+    It opens a session whenever the client needs one. If that goes wrong, the handshake is returned in place of the
+    call, which is then not made.
+    """
+
+    def __init__(self, client: McpClient) -> None:
+        self._client = client
+        self._session = ""
+        self._follow_ups = FollowUps()
+
+    def call(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any],
+        headers: Mapping[str, str] | None = None,
+        *,
+        order: str = "",
+        counts: bool = True,
+    ) -> Call:
+        """A tool that `counts` has only succeeded if its result holds a count."""
+
+        def send() -> int | None:
+            result = self._client.call(tool, arguments, headers)
+            return count_in(result) if counts else None
+
+        call = self._failed_handshake() or self._observe(tool, send, order)
+        if call.order:
+            self._follow_ups.add_after(call)
+        return call
+
+    def follow_up(self) -> Call | None:
+        """Read or delete an order, if one is due."""
+        if not self._follow_ups:
+            return None
+        if handshake := self._failed_handshake():
+            return handshake
+        due = self._follow_ups.take_due()
+        if not due:
+            return None
+        tool, order = due
+        return self.call(tool, {"name": order}, order=order)
+
+    def finish(self) -> Iterator[Call]:
+        """Read back and delete the orders that are left, and end the session, which is yielded if it goes wrong."""
+        self._follow_ups.stop_waiting()
+        deadline = time.monotonic() + LAST_FOLLOW_UPS_SECONDS
+        while time.monotonic() < deadline and (call := self.follow_up()):
+            yield call
+            # After an error, go on only if a new session may cure it.
+            if call.outcome != "ok" and not call.lost_session:
+                break
+        deletion = self._observe("DELETE", self._client.close)
+        if deletion.outcome != "ok":
+            yield deletion
+
+    def _failed_handshake(self) -> Call | None:
+        if self._client.is_open:
+            return None
+        self._session = ""
+        handshake = self._observe("initialize", self._client.open)
+        if handshake.outcome != "ok":
+            return handshake
+        self._session = uuid.uuid4().hex[:12] if self._client.session_id else ""
+        return None
+
+    def _observe(self, name: str, action: Callable[[], int | None], order: str = "") -> Call:
+        value, failure = None, None
+        try:
+            value = action()
+        except CallError as error:
+            failure = error
+        end, trace = time.monotonic(), self._client.trace
+        return Call(
+            tool=name,
+            outcome=failure.outcome if failure else "ok",
+            start=trace.start,
+            end=end,
+            value=value,
+            replica=trace.replica,
+            era=self._client.era,
+            session=self._session,
+            under_way=trace.under_way,
+            hung=failure is not None and failure.hung,
+            lost_session=trace.lost_session,
+            error=str(failure or ""),
+            order=order,
+        )
+
+
+class FollowUps:
+    """One user's calls that are still to be made, each with the time at which it is due.
+
+    Each order is written once and then read. If it is found, it is deleted and read again. A read that goes
+    wrong is made again, since it changes nothing. A write or a delete never is, and what that leaves expires.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[float, str, str]] = []
+        self._deleted: set[str] = set()
+        self._may_wait = True
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add_after(self, call: Call) -> None:
+        """Plan what follows `call`, which was made for an order."""
+        if call.tool == READ_ORDER and call.outcome == "ok":
+            if call.order in self._deleted:
+                self._deleted.remove(call.order)
+            elif call.value:
+                self._deleted.add(call.order)
+                heapq.heappush(self._waiting, (call.end, DELETE_ORDER, call.order))
+            return
+        is_settled = call.outcome == "ok" and call.end - call.start < SLOW_SECONDS
+        due = call.end if is_settled else call.end + SETTLE_SECONDS
+        heapq.heappush(self._waiting, (due, READ_ORDER, call.order))
+
+    def take_due(self) -> tuple[str, str] | None:
+        """The tool and the order of the next call, if one is due."""
+        if not self._waiting or (self._may_wait and self._waiting[0][0] > time.monotonic()):
+            return None
+        _, tool, order = heapq.heappop(self._waiting)
+        return tool, order
+
+    def stop_waiting(self) -> None:
+        """Make every call due, because the run is ending."""
+        self._may_wait = False
