@@ -29,6 +29,6 @@ lint: $(TOOLS) ## Run ruff and mypy
 	$(BIN)/mypy
 
 lock: $(TOOLS) ## Update the lock files
-	$(LOCK) pyproject.toml --extra stack --group dev --output-file requirements-dev.lock
+	$(LOCK) pyproject.toml --all-extras --group dev --output-file requirements-dev.lock
 	$(LOCK) pyproject.toml --constraint requirements-dev.lock --output-file services/requirements.lock
 	printf 'jinja2\nlocust\n' | $(LOCK) - --constraint requirements-dev.lock --output-file services/loadtest.lock

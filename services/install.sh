@@ -21,25 +21,27 @@ httptools>=0.9
 httpx2>=2.18
 mcp>=2.4.1,<2.5
 msgspec>=0.23
+opentelemetry-api>=1.28,<2
 prometheus-client>=0.27
 pydantic>=2.12
 pyjwt[crypto]>=2.15
 python-json-logger>=4
 redis[hiredis]>=8.2
-uvicorn>=0.58
-uvicorn-worker>=0.4
+uvicorn>=0.58,<0.59
+uvicorn-worker>=0.4,<0.5
 uvloop>=0.24
 END
+echo 'fastmcp>=4,<4.3' >"$work/bounds"  # for a server that uses it
 
 # On a conflict uv says "you require" of both sides, so this adds which requirements are ours.
 install() {
-  "${UV:-uv}" pip install --requirement "$work/ours" "$@" >"$work/output" 2>&1 && return
+  "${UV:-uv}" pip install --requirement "$work/ours" --constraint "$work/bounds" "$@" >"$work/output" 2>&1 && return
   cat "$work/output"
   grep -q 'No solution found' "$work/output" || return 1
-  while read -r requirement; do
+  cat "$work/ours" "$work/bounds" | while read -r requirement; do
     name=${requirement%%[!a-z0-9-]*}
     if grep -qE "(^| )$name[[<>=]" "$work/output"; then echo "mcp-replicas needs $requirement"; fi
-  done <"$work/ours"
+  done
   return 1
 }
 

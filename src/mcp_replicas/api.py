@@ -1,6 +1,6 @@
-"""The public names. Loading any loads all, so that `sdk` sees the user's server being built."""
+"""The public names. Loading any loads all, so that hosts/request_state.py sees the user's server being built."""
 
-from .execution.attempt import replayable
+from .execution.policy import replayable
 from .outcomes import NoSession, OutcomeUnknown, Unavailable
 from .server.app import create_app
 from .state.handles import Counter, Store

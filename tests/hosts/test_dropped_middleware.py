@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
+from mcp_replicas import hosts
 from mcp_replicas.errors import SetupError
-from mcp_replicas.hosts import sdk
 from mcp_replicas.server import serve
 from mcp_replicas.server.app_spec import AppSpec
 from mcp_replicas.settings import Settings
@@ -275,4 +275,4 @@ class Shop(Server):
 mcp = Shop("s")
 app = mcp.streamable_http_app()
 """)
-    assert sdk.host(sys.modules["shop_server"].mcp).has_auth
+    assert hosts.host(sys.modules["shop_server"].mcp).has_auth

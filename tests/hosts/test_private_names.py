@@ -1,20 +1,25 @@
-"""Each private thing that we touch in the SDK, FastMCP and OpenTelemetry. A failure here names what moved.
+"""Each private thing that we touch in another library. A failure here names what has moved.
 
-This file reads `sdk.py` without importing it, so that it still runs when that import fails.
+This file reads the source without importing it, so that it still runs when that import fails.
 """
 
 import ast
 import inspect
+import subprocess
+import sys
+import tomllib
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
-from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
-import mcp_replicas
+from tests.support.docs import ROOT
 
-PACKAGE = Path(mcp_replicas.__file__).parent
+PACKAGE = ROOT / "src/mcp_replicas"
+UVICORN_WORKER = PACKAGE / "server/uvicorn_worker.py"
+NAMED_TUPLE_API = ("_asdict", "_fields", "_make", "_replace")
 
 # For each function, the parameters that we pass by position.
 IMPORTS = {
@@ -94,30 +99,105 @@ def test_a_private_attribute_is_what_it_was(path):
 
 def test_light_connection_still_has_all_that_a_connection_has():
     """It skips `Connection.__init__`, so it would lack whatever an upgrade adds there."""
-    facts = import_module("mcp_replicas.sessions.facts")
-    stock = facts.Connection.from_envelope("2026-07-28", None, None)
-    light = facts.LightConnection(facts.Facts("2026-07-28"), stock.outbound)
+    ours = import_module("mcp_replicas.hosts.connection")
+    stock = ours.Connection.from_envelope("2026-07-28", None, None)
+    light = ours.LightConnection(ours.ClientDetails("2026-07-28"), stock.outbound)
     assert [name for name in vars(stock) if name not in dir(light)] == []
 
 
 @pytest.mark.parametrize(("name", "method"), [("MCPServer", "_handle_call_tool"), ("FastMCP", "_on_call_tool")])
 def test_the_handler_of_tool_calls_looks_up_call_tool_on_the_server(name, method):
-    """sdk_errors.py patches that attribute. test_uncaught_outcomes.py checks what comes out."""
+    """uncaught_outcomes.py patches that attribute, and its own tests check what comes out."""
     assert "await self.call_tool(" in inspect.getsource(getattr(specimen(name), method))
 
 
+@pytest.mark.parametrize(
+    ("path", "parameters"),
+    [
+        ("mcp.server.request_state:RequestStateSecurity.ephemeral", ["ttl", "audience"]),
+        ("concurrent.futures:ThreadPoolExecutor.submit", ["self", "fn", "args", "kwargs"]),
+        ("uvicorn.protocols.http.httptools_impl:HttpToolsProtocol.connection_made", ["self", "transport"]),
+        ("uvicorn.protocols.http.httptools_impl:HttpToolsProtocol.shutdown", ["self"]),
+        ("uvicorn.protocols.http.httptools_impl:HttpToolsProtocol.retire", ["self", "within"]),
+        ("uvicorn_worker:UvicornWorker.callback_notify", ["self"]),
+    ],
+)
+def test_a_method_that_we_patch_or_override_is_what_it_was(path, parameters):
+    module, _, name = path.partition(":")
+    # In another process, since this one may have our patches by now.
+    code = f"import inspect, {module}; print(*inspect.signature({module}.{name}).parameters)"
+    found = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert found.stdout.split() == parameters, f"{path} has moved: {found.stderr}"
+
+
+@pytest.mark.parametrize("attribute", ["loop", "cycle", "timeout_keep_alive", "transport"])
+def test_uvicorns_protocol_has_the_attributes_that_our_worker_uses(attribute):
+    protocol = import_module("uvicorn.protocols.http.httptools_impl").HttpToolsProtocol
+    assert attribute in protocol.__init__.__code__.co_names, f"HttpToolsProtocol.{attribute} has moved"
+
+
+@pytest.mark.parametrize("library", ["mcp", "fastmcp", "opentelemetry-api", "uvicorn", "uvicorn-worker"])
+def test_each_such_library_has_an_upper_bound(library):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + project["optional-dependencies"]["fastmcp"]
+    [text] = [text for text in requirements if Requirement(text).name == library]
+    assert "<" in text
+    assert text in (ROOT / "services/install.sh").read_text(), "a stack's install does not keep to it"
+
+
 def is_private(name):
-    return name.startswith("_") and not name.startswith("__")
+    return name.startswith("_") and not name.startswith("__") and name not in NAMED_TUPLE_API
+
+
+def foreign_uses(source):
+    """The private imports, the private attributes and the patches that reach into other libraries."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            imported |= {alias.asname or alias.name: alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            imported |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    assigned = [node for node in attributes if isinstance(node.ctx, ast.Store)]
+    own = {node.attr for node in assigned if ast.unparse(node.value) == "self"}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    used = {node.attr for node in attributes if ast.unparse(node.value) != "self"}
+    for node in nodes:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            used.add(str(getattr(node.args[1], "value", "")))
+    roots = {name.partition(".")[0] for name in imported}
+    return (
+        {path for path in imported.values() if any(map(is_private, path.split(".")))},
+        set(filter(is_private, used - own)),
+        {ast.unparse(node) for node in assigned if ast.unparse(node).partition(".")[0] in roots},
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from mcp.server._otel import x",
+        "def f():\n    from mcp.server import _y as y",
+        "import anyio._backends",
+        "def f(server):\n    return server._tool_manager",
+        "def f(server):\n    return getattr(server, '_tool_manager')",
+        "from mcp import Client\nClient.call_tool = None",
+    ],
+)
+def test_the_search_finds_each_kind_of_use(source):
+    assert any(foreign_uses(source))
+
+
+def test_only_hosts_reaches_into_other_libraries():
+    others = [file for file in PACKAGE.rglob("*.py") if not file.is_relative_to(PACKAGE / "hosts")]
+    uses = {file: set().union(*foreign_uses(file.read_text())) for file in others if file != UVICORN_WORKER}
+    assert {str(file): found for file, found in uses.items() if found} == {}
 
 
 def test_the_lists_above_are_complete():
-    imported, attributes = set(), set()
-    for file in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 0:
-                paths = (f"{node.module}.{alias.name}" for alias in node.names)
-                imported.update(path for path in paths if any(map(is_private, path.split("."))))
-            elif isinstance(node, ast.Attribute) and is_private(node.attr) and ast.unparse(node.value) != "self":
-                attributes.update([node.attr] if file.name.startswith("sdk") else [])
-    assert imported == set(IMPORTS)
+    uses = [foreign_uses(file.read_text()) for file in [*PACKAGE.glob("hosts/**/*.py"), UVICORN_WORKER]]
+    imports, attributes, patches = (set().union(*kind) for kind in zip(*uses, strict=True))
+    assert imports == set(IMPORTS)
     assert attributes == {name for path in ATTRIBUTES for name in path.split(".") if is_private(name)}
+    assert patches == {"RequestStateSecurity.__init__", "RequestStateSecurity.ephemeral", "ThreadPoolExecutor.submit"}

@@ -25,7 +25,9 @@ def serve(app: str | None, host: str, port: int, stdio: bool, check: bool, ping_
     if not settings.proxy_secret_file:  # with no nginx in front, this is the published address
         settings = settings.model_copy(update={"bind": host})
     if stdio:
-        serving.serve_stdio(spec)
+        from ..server.stdio import serve_stdio
+
+        serve_stdio(spec)
     elif check:
         serving.check(spec, settings, ping_redis=ping_redis)
     else:

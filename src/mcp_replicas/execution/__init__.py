@@ -1,1 +1,29 @@
-"""A call's identity across attempts, and what keeps it from taking effect twice."""
+"""Makes a call take effect at most once, however often it arrives. Nothing in here knows of HTTP.
+
+A *call* is one request of a client. It can arrive several times: the balancer sends it again when a replica dies or
+falls silent, and a client may repeat it under an idempotency key. Each arrival is an *attempt*. A replica that was
+taken for dead may still be running, so two attempts can be alive at once. All attempts at a call share one *record*,
+a hash in Redis, and they learn of each other only through it.
+
+What an attempt does with the record depends on the call's `Policy`.
+
+**A tool with effects of its own is claimed.** The first attempt writes its name into the record before the tool
+starts, and its result afterwards. A later attempt waits for that result and returns it. If the owner has died, the
+later attempt does not run the tool, and the caller is told "outcome unknown". (claims.py)
+
+**A replayable tool runs again.** Its only effects are writes to `Counter` and `Store`. One script makes each write and
+notes it in the record, together with the reads that came before it. That is the call's *journal*. (journal.py)
+A later attempt is a *replay*. It takes over the record, after which no earlier attempt can add a write. It is given
+the recorded reads, and the recorded results of the writes, which are not made again. Once it has repeated them all, it
+goes on as a first attempt would. If it does not repeat them, it has diverged, and its outcome is unknown. (replay.py)
+Under an idempotency key such a call is claimed too, so that a repeat gets the stored result.
+
+**A record outlives the attempts that it must stop.** An attempt may write only until its *deadline*, by Redis's
+clock, and the record lives at least that long. So a replica that thaws after the record has gone is refused. A running
+attempt holds a *lease*: every few seconds it moves its deadline on, which also shows that its claim is alive.
+
+A caller therefore gets one of three answers: the result, "not applied" if certainly nothing took effect, or "outcome
+unknown" if something may have. In no case has anything taken effect twice.
+
+`Executor.run` in executor.py takes an attempt through all this, and `Phase` in attempt.py lists the states on the way.
+"""

@@ -1,82 +1,156 @@
-from collections.abc import Callable
+"""One attempt at a call: the phase that it is in, and what its caller may be told."""
+
+import enum
 from contextvars import ContextVar
 from time import time
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from ..outcomes import OutcomeUnknown, Unavailable
 from .journal import Journal
-
-if TYPE_CHECKING:
-    from ..state.backend import Backend
-    from .replay import Replay
-
-_Tool = TypeVar("_Tool", bound=Callable[..., object])
-_MARK = "__mcp_replicas_replayable__"
+from .policy import AT_MOST_ONCE, Policy
+from .replay import Replay
 
 
-def replayable(tool: _Tool) -> _Tool:
-    """Declare that a tool's only effects are on `Counter` and `Store`, so a retry may run it again.
+class Phase(enum.StrEnum):
+    """An attempt passes through these in order, and ends in one of the last three.
 
-    Put it below `@mcp.tool()`. Given the same arguments and the same values read, it must make the same writes.
-    """
-    setattr(tool, _MARK, True)
-    return tool
-
-
-def is_replayable(tool: object) -> bool:
-    return getattr(tool, _MARK, False) is True
-
-
-class Call:
-    """One attempt at a request. Attempts at the same request share `record`, a hash in Redis.
-
-    The record lives until `deadline` at least, and the attempt may write only until then: so no
-    attempt can write after the record that would have stopped it has gone.
+    Work that no executor runs, such as a notification or a custom route, stays `NEW`.
     """
 
+    NEW = enum.auto()
+    CLAIMING = enum.auto()  # it claims the call, waits for an earlier attempt, or takes over the record
+    RUNNING = enum.auto()  # the handler has started
+    FINISHED = enum.auto()
+    NOT_APPLIED = enum.auto()  # its caller is told that nothing took effect, so it may write no more
+    CANCELLED = enum.auto()
+
+
+_NEXT_PHASES = {
+    Phase.NEW: (Phase.CLAIMING,),
+    Phase.CLAIMING: (Phase.RUNNING, Phase.FINISHED, Phase.CANCELLED),
+    Phase.RUNNING: (Phase.FINISHED, Phase.NOT_APPLIED, Phase.CANCELLED),
+}
+
+
+class Outcome(NamedTuple):
+    """An outcome is how an attempt ended.
+
+    `kind` is its label in the metrics. `status`, of three digits, and `body` are the handler's own. They are stored
+    unread, and a later attempt gets them back as "replayed".
+    """
+
+    kind: Literal["ok", "tool_error", "error", "unknown", "unavailable", "replayed"]
+    status: int
+    body: bytes
+
+
+class Attempt:
+    """An attempt is one arrival of a call at a worker. Only code in this package changes its phase.
+
+    `request_id` is the same for all attempts at a call, and `born_at` is when the first was sent. `may_be_retried`
+    says that a balancer will send the call again if this attempt fails. `was_tried` says that an earlier attempt may
+    have run.
+    """
+
+    phase = Phase.NEW
+    policy = AT_MOST_ONCE
+    is_journaled = False  # a later attempt may run the handler again, so this one's reads are recorded
+    replay: Replay | None = None  # set if this is that later attempt
+    name = ""  # `<worker>.<number>`, once it claims the call
+    fingerprint = ""  # of the arguments, under an idempotency key
     caller = ""  # whose quotas it uses: the principal, or without auth the client's address
-    claimant = ""  # this attempt's name, `<worker>.<number>`, if it claims the call
-    effects = 0  # how many of its steps may have taken effect
-    is_journaled = False  # a later attempt may run it again, so what it reads is recorded
-    may_be_handed_back = False  # nginx would try another replica, if this one has no Redis
-    may_be_retried = False  # by nginx
-    may_outlive_record = False  # nothing renews the record any more, so late writes are calls of their own
-    may_rerun = False
-    replay: "Replay | None" = None
-    session: "Backend | None" = None
-    was_not_applied = False  # its caller has been told so
-    was_tried = False  # an earlier attempt may have run
+    session_state: Any = None  # the backend of its session's values, carried for the state package
+    _effects = 0  # how many of its steps may have taken effect
 
-    def __init__(self, request_id: str, record_seconds: int, born: float | None = None) -> None:
-        self.request_id = self.record = request_id
-        self.deadline = int(((born or time()) + record_seconds) * 1000)  # in ms, judged by Redis's clock
+    def __init__(
+        self,
+        request_id: str,
+        record_seconds: int,
+        born_at: float | None = None,
+        *,
+        may_be_retried: bool = False,
+        was_tried: bool = False,
+    ) -> None:
+        self.request_id = self.record = request_id  # an idempotency key names another record
+        self.born_at = born_at or time()
+        self.deadline = int((self.born_at + record_seconds) * 1000)  # in ms, judged by Redis's clock
+        self.may_be_retried = may_be_retried
+        self.was_tried = was_tried
         self.journal = Journal()
 
+    def begin(self, policy: Policy, *, has_key: bool) -> None:
+        self._move_to(Phase.CLAIMING)
+        self.policy = policy
+        self.is_journaled = policy.may_rerun and (has_key or self.may_be_retried)
+
+    def start_handler(self) -> None:
+        self._move_to(Phase.RUNNING)
+        if not self.policy.may_rerun:
+            self._effects += 1  # whatever the handler itself does
+
+    def end(self, phase: Phase) -> None:
+        """The first ending stands."""
+        if self.phase in _NEXT_PHASES:
+            self._move_to(phase)
+
+    def _move_to(self, phase: Phase) -> None:
+        assert phase in _NEXT_PHASES[self.phase], f"an attempt cannot go from {self.phase} to {phase}"
+        self.phase = phase
+
+    @property
+    def has_started(self) -> bool:
+        return self.phase not in (Phase.NEW, Phase.CLAIMING)
+
+    @property
+    def could_move(self) -> bool:
+        """Whether it may be waiting for Redis, and an attempt on another replica could safely take its place."""
+        if not self.has_started:
+            return True
+        is_tool_without_state = self.policy.has_effects and self.journal.is_empty
+        return self.policy.may_rerun and not is_tool_without_state
+
+    @property
+    def may_outlive_record(self) -> bool:
+        """Whether a write after the deadline counts as a call of its own. Otherwise it is refused."""
+        if self.phase is Phase.CANCELLED:
+            return not self.policy.may_rerun  # a replay may have made the write that one of its threads is about to
+        return not (self.policy.is_leased and self.phase in (Phase.CLAIMING, Phase.RUNNING))
+
+    def add_effect(self) -> None:
+        """Comes before a write is sent, since the call may end while the write is on its way."""
+        if self.phase is Phase.NOT_APPLIED:
+            raise Unavailable("the call has failed, and its caller was told that nothing took effect")
+        self._effects += 1
+
+    def remove_effect(self) -> None:
+        """That write was certainly not made."""
+        self._effects -= 1
+
     def verdict_on(self, failure: Unavailable) -> Unavailable | OutcomeUnknown:
-        """What the caller is told when one step was not applied."""
+        """What is true of the whole call, given that one step was not applied."""
         if self.was_tried:
             return OutcomeUnknown(f"{failure.cause}, and an earlier attempt may have taken effect")
-        if self.effects:
+        if self._effects:
             return OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect")
-        self.was_not_applied = True
         return failure
 
-    def begin_write(self) -> None:
-        """Counts it now, since the call may end while the write is still on its way."""
-        if self.was_not_applied:
-            raise Unavailable("the call has failed, and its caller was told that nothing took effect")
-        self.effects += 1
+    def fail(self, failure: Unavailable) -> Unavailable | OutcomeUnknown:
+        """The verdict for the caller. "Not applied" stays true, even if the handler has left tasks running."""
+        verdict = self.verdict_on(failure)
+        if verdict is failure and self.phase is Phase.RUNNING:
+            self._move_to(Phase.NOT_APPLIED)
+        return verdict
 
     def error_for_step(self, failure: Unavailable) -> Unavailable | OutcomeUnknown:
         """What the tool is told. It may rely on `Unavailable` meaning that no attempt took this step."""
         if self.was_tried:
             return self.verdict_on(failure)
         # The tool may pass the text on to its caller, to whom it must not deny the call's other effects.
-        return Unavailable(failure.cause, is_whole_call=not self.effects)
+        return Unavailable(failure.cause, is_whole_call=not self._effects)
 
     def diverged(self, cause: str) -> OutcomeUnknown:
         """The error for a step that this attempt cannot take or repeat. It ends a replay for good."""
         return self.replay.fail(cause) if self.replay else OutcomeUnknown(cause)
 
 
-current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+current_attempt: ContextVar[Attempt | None] = ContextVar("current_attempt", default=None)

@@ -1,4 +1,4 @@
--- Returns 1 if this attempt now owns the call, or else {why not, detail}.
+-- Returns {'claimed'} if this attempt now owns the call, or else {why not, detail}.
 -- Only a call with an Idempotency-Key has a fingerprint, a caller and `max_keys`.
 local record = KEYS[1]
 local me, fingerprint, deadline, lease_ms, dead_owner, caller, max_keys = unpack(ARGV)
@@ -7,7 +7,7 @@ local owner, first_fingerprint, result, lease, gave_up =
 
 if owner and first_fingerprint ~= fingerprint then return {'conflict'} end
 if result then return {'done', result} end
-if owner == me then return 1 end
+if owner == me then return {'claimed'} end
 if gave_up or now >= tonumber(deadline) then return {'late'} end
 
 if owner and owner ~= dead_owner then
@@ -25,4 +25,4 @@ if max_keys then
   deadline = math.max(tonumber(deadline), now + KEY_MS)
 end
 keep(record, deadline)
-return 1
+return {'claimed'}

@@ -1,6 +1,7 @@
 """Lets one attempt run a call, and answers the others."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -9,15 +10,16 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import INVALID_PARAMS
 
 from ..outcomes import OutcomeUnknown, Unavailable
-from ..redis.client import Link
+from ..redis.client import RedisClient
 from ..redis.commands import unawaited
 from ..settings import Settings
-from .attempt import Call
+from .attempt import Attempt
+from .idempotency import IdempotencyKey
 from .replay import TOO_LATE
 
 # After Redis comes back, live workers need a moment to show themselves again.
 ORPHAN_GRACE = 1.5
-_POLL = 0.05
+_POLL_SECONDS = 0.05
 _KEY_NOT_CHECKED = "If you have sent this Idempotency-Key before, that request may have run: retry with the same key"
 
 KEEP_VALUE = Path(__file__).with_name("keep_value.lua").read_text()
@@ -36,65 +38,72 @@ return now + RECORD_MS
 
 
 class Claims:
-    def __init__(self, link: Link, settings: Settings) -> None:
-        self._link = link
-        self._records = link.records
-        self._claim = link.script(Path(__file__).with_name("claim.lua").read_text(), keys=1)
+    """A claim makes one attempt the owner of a call. The owner ends it with `finish` or `abandon`.
+
+    While the owner is alive, other attempts wait for its result. It is taken for dead once its lease has run out, or
+    its worker has stopped announcing itself. Only an attempt whose policy allows a rerun may then take over the claim.
+    """
+
+    def __init__(self, redis: RedisClient, settings: Settings) -> None:
+        self._redis = redis
+        self._records = redis.records
+        self._claim = redis.script(Path(__file__).with_name("claim.lua").read_text(), keys=1)
         # Outlasts any outage: an ending that never arrived would leave the call unknown for as long as its key lives.
-        self._finish = link.script(
+        self._finish = redis.script(
             KEEP_VALUE + Path(__file__).with_name("finish.lua").read_text(),
             keys=1,
             when_full=True,
-            patience=max(settings.idempotency_seconds, settings.record_seconds, link.timeout),
+            patience=max(settings.idempotency_seconds, settings.record_seconds, redis.timeout),
         )
-        self._renew = link.script(_RENEW, keys=1, when_full=True)
+        self._renew = redis.script(_RENEW, keys=1, when_full=True)
         self._lease_ms = settings.replica_timeout * 1000
         self._result_bytes = settings.result_bytes
         self._max_keys = settings.max_idempotency_keys
 
-    async def claim(self, call: Call, fingerprint: str) -> bytes | None:
-        """None if this attempt is to run the call, or else the first attempt's result.
+    async def find_record(self, key: IdempotencyKey) -> tuple[str, str]:
+        """The name of the key's record, and the fingerprint of the request."""
+        record, fingerprint = key.identify_under(key.principal)
+        if key.scope and await self._has_record(record):  # release 0.1 stored every key under its principal
+            return record, fingerprint
+        key.check()
+        return key.identify_under(key.scope) if key.scope else (record, fingerprint)
 
-        `fingerprint` is that of the arguments where the caller gave a key, and otherwise empty.
-        """
+    async def _has_record(self, record: str) -> bool:
         try:
-            reply = await self._contend(call, fingerprint, may_take_over=call.may_rerun)
-        except BaseException as error:
-            # The claim may have been made, though never heard of. One taken from a dead owner must not look new.
-            self._end(call, "abandon" if call.was_tried and call.may_rerun else "release")
-            if fingerprint and isinstance(error, Unavailable):
-                raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
-            raise
-        return None if reply == 1 else _result_of(reply)
-
-    async def has_record(self, record: str) -> bool:
-        try:
-            return bool(await self._link.call("EXISTS", self._records + record))
+            return bool(await self._redis.call("EXISTS", self._records + record))
         except Unavailable as error:
             raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
 
-    async def result_of_successor(self, call: Call, fingerprint: str) -> bytes:
-        """For an attempt that was taken for dead. Its own answer may not account for what its successor did."""
-        call.was_tried = True
-        return _result_of(await self._contend(call, fingerprint, may_take_over=False))
+    async def claim(self, attempt: Attempt) -> bytes | None:
+        """Returns None if this attempt now owns the call, or else the result of the attempt that did."""
+        try:
+            reply = await self._try_until_settled(attempt, may_take_over=attempt.policy.may_rerun)
+        except BaseException as error:
+            # Redis may have made the claim without our hearing of it. Releasing it makes the call look new, which
+            # is wrong if it was taken over from an attempt that had run.
+            self._end(attempt, "abandon" if attempt.was_tried and attempt.policy.may_rerun else "release")
+            if attempt.fingerprint and isinstance(error, Unavailable):
+                raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
+            raise
+        return None if reply[0] == b"claimed" else _result_of(reply)
 
-    async def _contend(self, call: Call, fingerprint: str, *, may_take_over: bool) -> Any:
+    async def result_of_successor(self, attempt: Attempt) -> bytes:
+        """For an attempt that was taken for dead. Its own result may not account for what its successor did."""
+        attempt.was_tried = True
+        return _result_of(await self._try_until_settled(attempt, may_take_over=False))
+
+    async def _try_until_settled(self, attempt: Attempt, *, may_take_over: bool) -> list[bytes]:
         """The claim script's reply, once no live attempt is running the call."""
-        limits = (call.caller, self._max_keys) if fingerprint else ()
+        record = self._records + attempt.record
+        quota = (attempt.caller, self._max_keys) if attempt.fingerprint else ()
         dead_owner, last_alive = b"", monotonic()
         while True:
-            reply = await self._claim(
-                self._records + call.record,
-                call.claimant,
-                fingerprint,
-                call.deadline,
-                self._lease_ms,
-                dead_owner,
-                *limits,
+            reply: list[bytes] = await self._claim(
+                record, attempt.name, attempt.fingerprint, attempt.deadline, self._lease_ms, dead_owner, *quota
             )
-            if reply == 1 or reply[0] not in (b"running", b"orphaned"):
+            if reply[0] not in (b"running", b"orphaned"):
                 return reply
-            call.was_tried = True
+            attempt.was_tried = True
             if reply[0] == b"running":
                 last_alive = monotonic()
             elif may_take_over:
@@ -102,27 +111,29 @@ class Claims:
                 continue
             elif monotonic() > last_alive + ORPHAN_GRACE:
                 return reply
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def finish(self, call: Call, result: bytes) -> "asyncio.Future[Any]":
-        """Need not be awaited. Gives whether another attempt has taken the call over, so that its result stands."""
-        return self._end(call, "result", call.caller, result if len(result) <= self._result_bytes else b"")
+    def finish(self, attempt: Attempt, result: bytes) -> "asyncio.Future[Any]":
+        """Stores the result, and need not be awaited. Gives whether another attempt had taken the call over."""
+        return self._end(attempt, "result", attempt.caller, result if len(result) <= self._result_bytes else b"")
 
-    def abandon(self, call: Call) -> None:
+    def abandon(self, attempt: Attempt) -> None:
         """The call has started, and this attempt will give no result."""
-        self._end(call, "abandon")
+        self._end(attempt, "abandon")
 
-    def _end(self, call: Call, ending: str, *details: str | bytes) -> "asyncio.Future[Any]":
-        unawaited(answer := self._finish(self._records + call.record, call.claimant, ending, call.deadline, *details))
-        return answer
+    def _end(self, attempt: Attempt, ending: str, *details: str | bytes) -> "asyncio.Future[Any]":
+        reply = self._finish(self._records + attempt.record, attempt.name, ending, attempt.deadline, *details)
+        unawaited(reply)
+        return reply
 
-    async def renew(self, call: Call) -> None:
-        """Keeps a long call's record, and with it the call's right to write."""
-        deadline = await self._renew(self._records + call.record, call.claimant, call.deadline, self._lease_ms)
-        call.deadline = deadline or call.deadline
+    async def renew(self, attempt: Attempt) -> None:
+        """Moves the attempt's deadline on, and if it owns a claim, the claim's lease."""
+        with contextlib.suppress(Unavailable):  # the next renewal may still be in time
+            deadline = await self._renew(self._records + attempt.record, attempt.name, attempt.deadline, self._lease_ms)
+            attempt.deadline = deadline or attempt.deadline
 
 
-def _result_of(reply: Any) -> bytes:
+def _result_of(reply: list[bytes]) -> bytes:
     match reply:
         case [b"done", bytes(result)] if result:
             return result

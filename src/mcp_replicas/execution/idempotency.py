@@ -1,10 +1,10 @@
-"""Turns a caller's `Idempotency-Key` into the identity of one round of one call."""
+"""Turns a caller's idempotency key into the name of a record."""
 
 import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcp.shared.exceptions import MCPError
 from mcp_types import INVALID_REQUEST
@@ -12,19 +12,36 @@ from mcp_types import INVALID_REQUEST
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 
 
-def check(key: str, *, is_own_scope: bool) -> None:
-    if not 0 < len(_unquoted(key)) <= 255:
-        raise MCPError(INVALID_REQUEST, "Idempotency-Key must have 1 to 255 characters")
-    if not is_own_scope and not _UUID.fullmatch(_unquoted(key)):
-        raise MCPError(INVALID_REQUEST, "Idempotency-Key must be a UUID, unless a token says which user is calling")
+class IdempotencyKey(NamedTuple):
+    """This is the text of a key, together with who sent it and for which request.
+
+    Keys belong to `scope` where there is one, and otherwise to `principal`.
+    """
+
+    text: str
+    principal: str
+    scope: str | None
+    is_from_one_user: bool  # otherwise several users share its owner, and must not guess each other's keys
+    method: str
+    params: Mapping[str, Any]
+    is_modern: bool
+
+    def check(self) -> None:
+        if not 0 < len(_unquoted(self.text)) <= 255:
+            raise MCPError(INVALID_REQUEST, "Idempotency-Key must have 1 to 255 characters")
+        if not self.is_from_one_user and not _UUID.fullmatch(_unquoted(self.text)):
+            raise MCPError(INVALID_REQUEST, "Idempotency-Key must be a UUID, unless a token says which user is calling")
+
+    def identify_under(self, owner: str) -> tuple[str, str]:
+        return identify(self.text, owner, self.method, self.params, self.is_modern)
 
 
-def identify(key: str, principal: str, method: str, params: Mapping[str, Any], modern: bool) -> tuple[str, str]:
-    """The name of the call's record, and the fingerprint that a repeat must match."""
+def identify(key: str, owner: str, method: str, params: Mapping[str, Any], modern: bool) -> tuple[str, str]:
+    """The name of the record, and the fingerprint that a repeat must match. Each round of a call has its own record."""
     answers = params.get("inputResponses")
     this_round = (params.get("requestState"), sorted(answers) if isinstance(answers, dict) else None)
     arguments = {name: value for name, value in params.items() if name != "_meta"}
-    return "key:" + _digest(principal, _unquoted(key), this_round), _digest(method, arguments, modern)
+    return "key:" + _digest(owner, _unquoted(key), this_round), _digest(method, arguments, modern)
 
 
 def _unquoted(key: str) -> str:

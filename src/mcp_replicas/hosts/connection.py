@@ -14,35 +14,41 @@ from pydantic_core import from_json
 CACHED_BYTES = 4096
 
 
-class Facts(NamedTuple):
+class ClientDetails(NamedTuple):
+    """This is what a client has said of itself, in its handshake or in a modern request's envelope."""
+
     version: str
     params: InitializeRequestParams | None = None
     capabilities: ClientCapabilities | None = None
 
 
-def of_handshake(text: bytes) -> Facts:
+def client_of_handshake(text: bytes) -> ClientDetails:
     """From `[negotiated version, initialize params]`. Raises `ValidationError`."""
-    return _of_handshake(text) if len(text) < CACHED_BYTES else _of_handshake.__wrapped__(text)
+    return _client_of_handshake(text) if len(text) < CACHED_BYTES else _client_of_handshake.__wrapped__(text)
 
 
 @functools.lru_cache(maxsize=256)
-def _of_handshake(text: bytes) -> Facts:
+def _client_of_handshake(text: bytes) -> ClientDetails:
     version, raw = from_json(text)
     params = InitializeRequestParams.model_validate(raw, by_name=False)
-    return Facts(version, params, params.capabilities)
+    return ClientDetails(version, params, params.capabilities)
 
 
 class LightConnection(Connection):
-    """Born ready, and makes its event and exit stack only if a handler uses them: most never do."""
+    """This is the SDK's `Connection`, cheap enough to make for each request.
 
-    def __init__(self, facts: Facts, outbound: Outbound, session_id: str | None = None) -> None:
+    It skips `Connection.__init__`, counts as initialized from the start, and makes its exit stack only when a handler
+    uses it.
+    """
+
+    def __init__(self, client: ClientDetails, outbound: Outbound, session_id: str | None = None) -> None:
         self.outbound = outbound
         self.session_id = session_id
         self.state = {}
-        self.learn(facts)
+        self.set_client(client)
 
-    def learn(self, facts: Facts) -> None:
-        self.protocol_version, self.client_params, self.client_capabilities = facts
+    def set_client(self, client: ClientDetails) -> None:
+        self.protocol_version, self.client_params, self.client_capabilities = client
 
     @property
     def has_standalone_channel(self) -> bool:

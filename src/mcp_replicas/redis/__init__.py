@@ -1,1 +1,1 @@
-"""A worker's connections to Redis: `Link` for commands, `Mailbox` for what other workers say."""
+"""A worker's connections to Redis: `RedisClient` for commands, `Subscriber` for what other workers say."""

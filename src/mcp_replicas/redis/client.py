@@ -29,7 +29,7 @@ class Script(Protocol):
     def __call__(self, *arguments: Argument, reply_bytes: int = 0) -> "asyncio.Future[Any]": ...
 
 
-class Link:
+class RedisClient:
     """Sends each command on one of three pipelines, called lanes, so that large ones hold up no write or lease.
 
     - `main` carries whatever is small.

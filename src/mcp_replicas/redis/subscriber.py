@@ -8,7 +8,7 @@ from pathlib import Path
 
 from redis.asyncio.connection import AbstractConnection
 
-from .client import Link
+from .client import RedisClient
 from .commands import Argument, exchange, pack_command, unawaited
 from .pipeline import ATTEMPT_TIMEOUT, RECONNECT_DELAY
 
@@ -48,20 +48,20 @@ class Feed:
     position: bytes = b"0-0"
 
 
-class Mailbox:
+class Subscriber:
     """The worker's own inbox, and two logs that all workers follow."""
 
-    def __init__(self, link: Link, worker: str) -> None:
+    def __init__(self, redis: RedisClient, worker: str) -> None:
         self.inbox, self.signals, self.changes = Feed(), Feed(), Feed()
         self.following = asyncio.Event()
-        self._link = link
-        self._presence = f"{link.prefix}worker:{worker}"
+        self._redis = redis
+        self._presence = f"{redis.prefix}worker:{worker}"
         self._logs = dict(zip(LOGS, (self.signals, self.changes), strict=True))
         # The inbox comes first, so that a subscription is known before the change that followed it.
-        self._inbox_key = f"{link.prefix}inbox:{worker}"
-        self._feeds = {self._inbox_key: self.inbox} | {link.prefix + log: feed for log, feed in self._logs.items()}
-        self._newest = link.script(MESSAGES_LUA + _NEWEST, when_full=True)
-        self._set_presence = link.script(_ANNOUNCE, keys=1, when_full=True)
+        self._inbox_key = f"{redis.prefix}inbox:{worker}"
+        self._feeds = {self._inbox_key: self.inbox} | {redis.prefix + log: feed for log, feed in self._logs.items()}
+        self._newest = redis.script(MESSAGES_LUA + _NEWEST, when_full=True)
+        self._set_presence = redis.script(_ANNOUNCE, keys=1, when_full=True)
 
     async def be_present(self) -> None:
         """Others take a worker for dead once this key is gone."""
@@ -70,7 +70,7 @@ class Mailbox:
                 await asyncio.wait([self._announce()])
                 await asyncio.sleep(PRESENCE_MS / 3000)
         finally:
-            unawaited(self._link.call("DEL", self._presence, self._inbox_key))
+            unawaited(self._redis.call("DEL", self._presence, self._inbox_key))
 
     def _announce(self) -> "asyncio.Future[object]":
         unawaited(answer := self._set_presence(self._presence))
@@ -81,7 +81,7 @@ class Mailbox:
             connection = None
             try:
                 async with asyncio.timeout(ATTEMPT_TIMEOUT):
-                    connection = await self._link.address.connect()
+                    connection = await self._redis.address.connect()
                 await self._announce()
                 while True:
                     await self._read(connection)
@@ -96,7 +96,9 @@ class Mailbox:
         positions = [feed.position for feed in self._feeds.values()]
         block = ("BLOCK", BLOCK_MS) if self.following.is_set() else ("COUNT", 1)
         # While the last entry heard is still in a log, nothing after it was trimmed or lost in a failover.
-        checks = [("XRANGE", self._link.prefix + log, feed.position, feed.position) for log, feed in self._logs.items()]
+        checks = [
+            ("XRANGE", self._redis.prefix + log, feed.position, feed.position) for log, feed in self._logs.items()
+        ]
         commands: list[tuple[Argument, ...]] = [("XREAD", *block, "STREAMS", *self._feeds, *positions), *checks]
         async with asyncio.timeout(BLOCK_MS / 1000 + ATTEMPT_TIMEOUT):
             streams, *intact = await exchange(connection, [pack_command(command) for command in commands])
@@ -105,7 +107,7 @@ class Mailbox:
         news = {key.decode(): entries for key, entries in streams or ()}
         for (log, feed), found in zip(self._logs.items(), intact, strict=True):
             if not found:
-                news.pop(self._link.prefix + log, None)
+                news.pop(self._redis.prefix + log, None)
                 feed.position = await self._newest(log)
                 feed.restarted()
                 if self.following.is_set():
@@ -121,4 +123,4 @@ class Mailbox:
             except Exception:
                 logger.exception("Could not handle a message from another worker")
         if feed is self.inbox:
-            unawaited(self._link.call("XTRIM", self._inbox_key, "MINID", feed.position))
+            unawaited(self._redis.call("XTRIM", self._inbox_key, "MINID", feed.position))

@@ -1,1 +1,1 @@
-"""One replica: the ASGI app, its workers, and what stands before the transport."""
+"""One replica: gunicorn (serve.py), the ASGI app (app.py), and the parts of each worker process (worker.py)."""

@@ -12,22 +12,22 @@ from starlette.routing import Router
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from .. import metrics
-from ..execution.attempt import Call, current_call
-from ..hosts import dropped_middleware, sdk
+from .. import hosts, metrics
+from ..execution.attempt import Attempt, current_attempt
+from ..hosts import dropped_middleware
+from ..hosts.request_state import KeyRing
+from ..hosts.server import PATH
 from ..redis.address import Address
-from ..sessions.memory import MemorySessions
 from ..settings import Settings
-from ..transport import lifecycle, wire
-from ..transport.endpoint import Endpoint
-from ..transport.inbound import SCOPE_KEY
-from ..transport.listen import handle_listen
-from ..transport.stamp import Stamps
+from ..transport import jsonrpc, lifecycle, stamp
+from ..transport.jsonrpc import Headers, Refusal
+from ..transport.request import SCOPE_KEY
+from ..transport.response import refuse, respond
+from ..transport.streams.listen import handle_listen
 from . import auth, host_policy, safety, shutdown
-from .request_state import KeyRing, SharedCodec
 from .worker import Worker
 
-_MCP_PATHS = (sdk.PATH, sdk.PATH + "/")
+_MCP_PATHS = (PATH, PATH + "/")
 
 
 def create_app(server: object) -> "App":
@@ -35,33 +35,38 @@ def create_app(server: object) -> "App":
 
     Settings come from the `MCP_REPLICAS_*` variables. Make one app for each server object.
     """
-    hosted = sdk.host(server)
-    dropped_middleware.refuse(server, hosted.app, is_under_create_app=True)
-    return App(hosted, Settings.read(os.environ))
+    return App(server, Settings.read(os.environ), is_under_create_app=True)
 
 
 class App:
-    def __init__(self, hosted: sdk.Hosted, settings: Settings) -> None:
+    """This app reads nginx's stamp, checks Host and Origin, and passes /mcp through auth to the worker's endpoint.
+
+    It answers probes and metrics itself, and gives any other path to the server's own app. A set-up that would be wrong
+    or open raises `SetupError` when the app is made. `on_drained` is told how much is left of the grace at a shutdown.
+    """
+
+    def __init__(self, server: object, settings: Settings, *, is_under_create_app: bool) -> None:
+        self._server = hosted = hosts.host(server)
+        dropped_middleware.refuse(server, hosted.app, is_under_create_app=is_under_create_app)
         safety.check(settings, server_has_auth=hosted.has_auth)
         self.on_drained: Callable[[float], None] = lambda seconds_left: None
-        self._hosted = hosted
-        self._exposure = safety.Exposure(settings, server_has_auth=hosted.has_auth)
         self._settings = settings
-        self._door = host_policy.Door(settings)
-        self._stamps = Stamps(settings)
-        self._ring = KeyRing(settings)
-        self._identity = (b"x-replica", settings.replica.encode())
+        self._exposure = safety.Exposure(settings, server_has_auth=hosted.has_auth)
+        self._host_policy = host_policy.HostPolicy(settings)
+        self._stamps = stamp.StampReader(settings)
+        self._key_ring = KeyRing(settings)
+        self._replica_header = (b"x-replica", settings.replica.encode())
         self._lifespan_runner = Router(lifespan=self.lifespan)
-        self._endpoint = Endpoint()
-        self._mcp = hosted.around(self._endpoint)
+        self._worker: Worker | None = None
+        self._mcp = hosted.around(self._call_endpoint)
         if settings.has_auth:
             self._mcp = auth.protect(self._mcp, settings)
-            hosted.app.routes.extend(auth.metadata_routes(settings, sdk.PATH))
+            hosted.app.routes.extend(auth.metadata_routes(settings, PATH))
         if settings.redis_url:
             Address(settings.redis_url.get_secret_value())  # a bad URL fails now, not in each worker
-        if settings.profile != "naive":
-            hosted.share_request_state(functools.partial(SharedCodec, self._ring))
-        if settings.profile in ("sticky", "shared"):
+        if settings.shares_state:
+            self._key_ring.share_with(hosted.kernel)
+        if settings.session_store:
             lifecycle.install_handlers(hosted)
         if hosted.bus and hosted.has_default_listen_handler:
             handler = functools.partial(handle_listen, hosted.bus)
@@ -73,63 +78,71 @@ class App:
             await self._lifespan_runner(scope, receive, send)
             return
         if scope["type"] == "websocket":  # the bundled nginx passes none on
-            await (WebSocketClose() if self._exposure.problem_with(scope) else self._hosted.app)(scope, receive, send)
+            await (WebSocketClose() if self._exposure.problem_with(scope) else self._server.app)(scope, receive, send)
             return
-        cors: wire.Headers = ()
+        cors: Headers = ()
 
         def send_as_replica(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), self._identity, *cors]
+                message["headers"] = [*message.get("headers", ()), self._replica_header, *cors]
             return send(message)
 
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        is_mcp = path in _MCP_PATHS and not self._is_metrics_port(scope)
         headers = dict(reversed(scope["headers"]))  # of repeats the first counts, as for Starlette
         try:
-            call = self._stamps.read(scope, headers)
-            if is_mcp:
-                self._refuse_if_exposed(scope, call)
-                cors = self._door.admit(scope, headers)
-            if not is_mcp:
-                await self._serve_other(path, call, scope, receive, send_as_replica)
-            elif cors and scope["method"] == "OPTIONS":
-                await wire.respond(send_as_replica, 200, headers=host_policy.preflight(headers))
-            else:
-                scope["app"], scope[SCOPE_KEY] = self._hosted.app, (headers, call)
-                if path != sdk.PATH:  # or middleware that guards `/mcp` by its path would let `/mcp/` by
-                    scope["path"] = scope["path"].removesuffix("/")
-                    scope["raw_path"] = quote(scope["path"]).encode()
-                await self._mcp(scope, receive, send_as_replica)
-        except wire.Refusal as refusal:
-            await refusal.send(send_as_replica)
+            attempt = self._stamps.read(scope, headers)
+            if path not in _MCP_PATHS or self._is_metrics_port(scope):
+                await self._serve_other(path, attempt, headers, scope, receive, send_as_replica)
+                return
+            self._refuse_if_exposed(scope, attempt)
+            cors = self._host_policy.check(scope, headers)
+            if cors and scope["method"] == "OPTIONS":
+                await respond(send_as_replica, 200, headers=host_policy.preflight(headers))
+                return
+            scope["app"], scope[SCOPE_KEY] = self._server.app, (headers, attempt)
+            if path != PATH:  # or middleware that guards `/mcp` by its path would let `/mcp/` by
+                scope["path"] = scope["path"].removesuffix("/")
+                scope["raw_path"] = quote(scope["path"]).encode()
+            await self._mcp(scope, receive, send_as_replica)
+        except Refusal as refusal:
+            await refuse(send_as_replica, refusal)
 
-    async def _serve_other(self, path: str, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
-        if path in ("/healthz", "/readyz"):
-            worker = self._endpoint.worker
-            obstacle = None if path == "/healthz" else await worker.obstacle() if worker else "not started"
-            if obstacle and call.may_be_retried:  # through nginx, so not the place for Redis's address
-                obstacle = obstacle.partition(":")[0]
-            await wire.respond(send, 503 if obstacle else 200, wire.encode({"status": obstacle or "ok"}))
+    async def _call_endpoint(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._worker is None:
+            raise RuntimeError("The app's lifespan is not running: a parent app must enter `app.lifespan()`")
+        await self._worker.endpoint(scope, receive, send)
+
+    async def _serve_other(
+        self, path: str, attempt: Attempt, headers: dict[bytes, bytes], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if path == "/healthz":
+            await respond(send, 200, jsonrpc.encode({"status": "ok"}))
+        elif path == "/readyz":
+            reason = await self._worker.unready_reason() if self._worker else "not started"
+            if reason and attempt.may_be_retried:  # it came through nginx, so leave out Redis's address
+                reason = reason.partition(":")[0]
+            await respond(send, 503 if reason else 200, jsonrpc.encode({"status": reason or "ok"}))
         elif self._is_metrics_port(scope) and path != "/metrics":
-            await wire.respond(send, 404)
+            await respond(send, 404)
         elif self._is_metrics_port(scope):
-            await wire.respond(send, 200, metrics.exposition(), media_type=CONTENT_TYPE_LATEST.encode())
-        elif call.may_be_handed_back and self._endpoint.worker and self._endpoint.worker.traffic.is_draining:
-            # What is left of the grace may be too short. A 503 would not do, since a route may answer that itself.
-            await wire.respond(send, 503, headers=[(b"x-accel-redirect", b"@route")])
+            await respond(send, 200, metrics.exposition(), media_type=CONTENT_TYPE_LATEST.encode())
+        elif self._worker and self._worker.is_draining and stamp.may_hand_back(attempt, headers):
+            # What is left of the grace may be too short. A plain 503 would not do, since a route may answer that.
+            await respond(send, 503, headers=[(b"x-accel-redirect", b"@route")])
         else:
-            self._refuse_if_exposed(scope, call)
-            call.may_outlive_record = True
-            token = current_call.set(call)
+            self._refuse_if_exposed(scope, attempt)
+            token = current_attempt.set(attempt)
             try:
-                await self._hosted.app(scope, receive, send)
+                await self._server.app(scope, receive, send)
             finally:
-                current_call.reset(token)
+                current_attempt.reset(token)
 
-    def _refuse_if_exposed(self, scope: Scope, call: Call) -> None:
-        # A stamped request came through nginx, whose address `safety.check` has judged.
-        if not call.may_be_retried and (problem := self._exposure.problem_with(scope)):
-            raise wire.Refusal(403, problem)
+    def _refuse_if_exposed(self, scope: Scope, attempt: Attempt) -> None:
+        if attempt.may_be_retried:  # it came through nginx, whose address `safety.check` has judged
+            return
+        problem = self._exposure.problem_with(scope)
+        if problem:
+            raise Refusal(403, problem)
 
     def _is_metrics_port(self, scope: Scope) -> bool:
         return self._settings.metrics_port is not None and scope["server"][1] == self._settings.metrics_port
@@ -137,14 +150,15 @@ class App:
     @contextlib.asynccontextmanager
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
         """Runs by itself under an ASGI server. An app that mounts this one must enter it."""
-        worker, app = Worker(self._hosted, self._settings, self._ring), self._hosted.app
-        with safety.no_sibling_workers(self._settings), shutdown.drain_before_exit(worker, self.on_drained):
-            async with worker.running(), app.router.lifespan_context(app):
-                worker.lifespan_state = self._hosted.lifespan_state
-                self._endpoint.worker = worker
+        worker = Worker(self._server, self._settings, self._key_ring)
+        with (
+            safety.no_sibling_workers(self._settings),
+            shutdown.drain_before_exit(worker, self._settings.grace, self.on_drained),
+        ):
+            async with worker.running(), self._server.lifespan():
+                self._worker = worker
                 try:
                     yield
                 finally:
-                    self._endpoint.worker = None
-                    if isinstance(worker.sessions, MemorySessions):
-                        await worker.sessions.close()
+                    self._worker = None
+                    await worker.close_memory_sessions()

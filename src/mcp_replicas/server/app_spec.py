@@ -11,13 +11,18 @@ from ..errors import SetupError
 
 @dataclass(frozen=True)
 class AppSpec:
+    """This names a server by its file or module, and by the attribute that holds it. Parsing imports nothing."""
+
     source: str
     attribute: str
 
     @classmethod
     def parse(cls, text: str, folder: Path) -> "AppSpec":
-        source, _, attribute = text.rpartition(":") if ":" in text and not text.endswith(".py") else (text, "", "mcp")
-        spec = cls(source := os.path.expanduser(source), attribute)
+        source, attribute = text, "mcp"
+        if ":" in text and not text.endswith(".py"):
+            source, _, attribute = text.rpartition(":")
+        source = os.path.expanduser(source)
+        spec = cls(source, attribute)
         if spec.is_file and not (folder / source).is_file():
             raise SetupError(f"APP {text!r}: there is no file {folder / source}")
         if not attribute.isidentifier() or not (spec.is_file or all(map(str.isidentifier, source.split(".")))):

@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from ..settings import Settings
-from ..transport.wire import Refusal
+from ..transport.jsonrpc import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "E
 
 
 class Verifier:
-    """Static tokens, each its own principal, and JWTs. Tokens are looked up by digest, so timing tells nothing."""
+    """This accepts JWTs, and static tokens, each of them a principal. It looks them up by digest, against timing."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -39,7 +39,8 @@ class Verifier:
         self._remembered: dict[str, tuple[AccessToken, float]] = {}
         self._static: dict[str, AccessToken] = {}
         for secret in settings.tokens or ():
-            digest = _digest(token := secret.get_secret_value())
+            token = secret.get_secret_value()
+            digest = _digest(token)
             name = f"token-{digest[:16]}"
             self._static[digest] = AccessToken(token=token, client_id=name, subject=name, scopes=[*settings.jwt_scopes])
 

@@ -1,4 +1,4 @@
-"""Who may come in: the Host and Origin checks against DNS rebinding, and CORS."""
+"""The Host and Origin checks against DNS rebinding, and CORS."""
 
 import functools
 from urllib.parse import urlsplit
@@ -6,19 +6,21 @@ from urllib.parse import urlsplit
 from starlette.types import Scope
 
 from ..settings import Settings
-from ..transport.wire import Headers, Refusal
+from ..transport.jsonrpc import Headers, Refusal
 
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 
 
-class Door:
+class HostPolicy:
+    """This allows the hosts and origins of loopback and of the settings, and gives those origins CORS headers."""
+
     def __init__(self, settings: Settings) -> None:
         public = [str(settings.public_url)] if settings.public_url else []
         self._hosts = _LOOPBACK | {_host(entry) for entry in (*settings.allowed_hosts, *public)}
         self._origins = {_origin(entry) for entry in (*settings.allowed_origins, *public)}
         self._is_listed = functools.lru_cache(maxsize=64)(self._is_listed_host)
 
-    def admit(self, scope: Scope, headers: dict[bytes, bytes]) -> Headers:
+    def check(self, scope: Scope, headers: dict[bytes, bytes]) -> Headers:
         """The CORS headers of the response. Raises `Refusal`."""
         if len(headers) != len(scope["headers"]):
             _refuse_repeats(scope["headers"])

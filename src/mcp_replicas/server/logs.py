@@ -5,7 +5,7 @@ import logging
 from pythonjsonlogger.core import RESERVED_ATTRS
 from pythonjsonlogger.json import JsonFormatter
 
-from ..execution.attempt import current_call
+from ..execution.attempt import current_attempt
 from ..settings import Settings
 
 
@@ -30,6 +30,7 @@ def configure(settings: Settings) -> None:
 
 
 def _add_request_id(record: logging.LogRecord) -> bool:
-    if call := current_call.get():
-        record.request_id = call.request_id
+    attempt = current_attempt.get()
+    if attempt:
+        record.request_id = attempt.request_id
     return True

@@ -24,10 +24,10 @@ _NEEDS_AUTH = (
 
 
 def check(settings: Settings, *, server_has_auth: bool) -> None:
-    if settings.redis_url is None and settings.profile != "naive":
+    if settings.redis_url is None and settings.shares_state:
         if settings.workers > 1 or settings.proxy_secret_file:
             raise SetupError(f"Several workers or replicas {_NEEDS_REDIS}")
-        if settings.profile == "shared":
+        if settings.session_store == "redis":
             raise SetupError("The shared profile keeps sessions in Redis: set MCP_REPLICAS_REDIS_URL")
     if settings.rate_limit and not settings.uses_redis:
         raise SetupError("MCP_REPLICAS_RATE_LIMIT needs Redis")
@@ -42,7 +42,7 @@ def _may_publish(settings: Settings, server_has_auth: bool) -> bool:
 
 
 class Exposure:
-    """Applies the rule on publishing to each request, since an ASGI server does not tell an app where it listens.
+    """This applies the rule on publishing to each request, since an ASGI server does not tell an app where it listens.
 
     It goes by the local address of the connection, which no header can change.
     """
@@ -71,7 +71,7 @@ def _problem_with_address(host: str) -> str | None:
 @contextlib.contextmanager
 def no_sibling_workers(settings: Settings) -> Iterator[None]:
     """Under the user's own gunicorn or uvicorn, only a lock that is named after their master shows a second worker."""
-    must_be_alone = settings.profile == "sticky" or (settings.redis_url is None and settings.profile != "naive")
+    must_be_alone = settings.session_store == "memory" or (settings.redis_url is None and settings.shares_state)
     if not must_be_alone or not ("gunicorn.arbiter" in sys.modules or multiprocessing.parent_process()):
         yield
         return

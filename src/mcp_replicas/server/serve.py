@@ -1,4 +1,7 @@
-"""Runs one replica under gunicorn, or the server over stdio."""
+"""Runs one replica under gunicorn.
+
+The app is imported late, since the metrics must be set up before prometheus_client is loaded.
+"""
 
 import asyncio
 import atexit
@@ -11,7 +14,7 @@ import resource
 import shutil
 import sys
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
@@ -39,19 +42,20 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
 
     from . import logs
     from .app import App
-    from .uvicorn_worker import Worker
+    from .uvicorn_worker import ReplicaWorker
 
     mark_process_dead(os.getpid())  # type: ignore[no-untyped-call]
+    is_behind_nginx = settings.proxy_secret_file is not None
     options = {
         "bind": [f"{bracketed(host)}:{number}" for number in (port, settings.metrics_port) if number],
         "workers": settings.workers,
-        "worker_class": Worker,
+        "worker_class": ReplicaWorker,
         "keepalive": KEEP_ALIVE,
         "graceful_timeout": math.ceil(settings.grace) + EXIT_SECONDS,
         "control_socket_disable": True,
         "loglevel": "warning",  # until our own logging takes over
         "on_starting": lambda _: logs.configure(settings),
-        "post_worker_init": lambda worker: _let_custom_routes_finish(worker, settings),
+        "post_worker_init": lambda worker: worker.let_custom_routes_finish(is_behind_nginx=is_behind_nginx),
         "child_exit": lambda _, worker: mark_process_dead(worker.pid),  # type: ignore[no-untyped-call]
     }
 
@@ -74,27 +78,9 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
 
 
 def _load(spec: AppSpec, settings: Settings) -> "App":
-    from ..hosts import dropped_middleware, sdk
     from .app import App
 
-    server = spec.load()
-    hosted = sdk.host(server)
-    dropped_middleware.refuse(server, hosted.app, is_under_create_app=False)
-    return App(hosted, settings)
-
-
-def _let_custom_routes_finish(worker: Any, settings: Settings) -> None:
-    """After the app has drained its calls, uvicorn stops listening and waits this long for other requests."""
-    from .shutdown import announcing_close
-
-    if settings.proxy_secret_file:
-        worker.config.http = announcing_close(worker.config.http)
-    least = worker.config.timeout_graceful_shutdown
-
-    def on_drained(seconds_left: float) -> None:
-        worker.config.timeout_graceful_shutdown = max(least, seconds_left)
-
-    worker.wsgi.on_drained = on_drained
+    return App(spec.load(), settings, is_under_create_app=False)
 
 
 def raise_open_file_limit() -> None:
@@ -104,7 +90,7 @@ def raise_open_file_limit() -> None:
 
 
 def calm_garbage_collector() -> None:
-    """It would walk the SDK's types, and every call in flight, many times a second."""
+    """The collector would otherwise walk the SDK's types, and every call in flight, many times a second."""
     gc.freeze()
     gc.set_threshold(10_000)
 
@@ -117,42 +103,13 @@ def check(spec: AppSpec, settings: Settings, *, ping_redis: bool) -> None:
 
 
 async def _ping_redis(settings: Settings) -> None:
-    from ..redis.client import Link
+    from ..redis.client import RedisClient
 
-    link = Link(settings)
-    pump = asyncio.create_task(link.run())
-    if not (await link.ping() or await link.ping()):  # the first may be spent on connecting
-        raise SetupError(f"MCP_REPLICAS_REDIS_URL: {link.fault}")
-    pump.cancel()
-
-
-def serve_stdio(spec: AppSpec) -> None:
-    import anyio
-    from mcp.server.stdio import stdio_server
-
-    from ..hosts import sdk
-    from ..outcomes import OutcomeUnknown, Unavailable
-    from ..state import current
-    from ..state.memory import MemoryBackend
-
-    with contextlib.redirect_stdout(sys.stderr):  # stdout is the wire
-        hosted = sdk.host(spec.load())
-    current.find().session = MemoryBackend()
-
-    async def doubt_earlier_writes(ctx: Any, call_next: Any) -> Any:
-        """Over stdio nothing counts a call's writes, so one that failed says nothing of the others."""
-        try:
-            return await call_next(ctx)
-        except Unavailable as failure:
-            raise OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect") from None
-
-    hosted.kernel.middleware.insert(0, doubt_earlier_writes)
-
-    async def run(kernel: Any) -> None:
-        async with stdio_server() as (read, write):
-            await kernel.run(read, write, kernel.create_initialization_options())
-
-    anyio.run(run, hosted.kernel)
+    redis = RedisClient(settings)
+    task = asyncio.create_task(redis.run())
+    if not (await redis.ping() or await redis.ping()):  # the first may be spent on connecting
+        raise SetupError(f"MCP_REPLICAS_REDIS_URL: {redis.fault}")
+    task.cancel()
 
 
 def _share_metrics_between_workers() -> None:

@@ -1,4 +1,7 @@
-"""gunicorn's worker class: uvicorn, with what this deployment needs of it."""
+"""gunicorn's worker class: uvicorn, with what this deployment needs of it.
+
+This is the only module that builds on the inner parts of uvicorn.
+"""
 
 import asyncio
 import os
@@ -9,10 +12,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn_worker import UvicornWorker
 
 _MAX_JOINED_BYTES = 2**16
+# After the app has drained, uvicorn waits this long at the least for its connections. The two below must fit in it.
+_CLOSE_SECONDS = 2
+_SIBLINGS_SECONDS = 0.3  # for the replica's other workers to stop listening too
+_IDLE_SECONDS = 1
 
 
 class _JoiningTransport:
-    """Sends a response's head together with its body.
+    """This transport sends a response's head together with its body.
 
     uvicorn writes them apart. nginx cannot fail over once it has a head, so a worker killed between the
     two writes would fail a call that another replica could have answered. It also saves a system call.
@@ -52,11 +59,33 @@ class _JoiningTransport:
 
 
 class _Protocol(HttpToolsProtocol):
+    """This is uvicorn's HTTP protocol on a `_JoiningTransport`."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport)))
 
 
-class Worker(UvicornWorker):  # type: ignore[misc]
+class _ProtocolBehindNginx(_Protocol):
+    """At a shutdown, this does not close a connection that nginx is about to use.
+
+    nginx never repeats a POST that it has sent on a connection which then closed. So each connection ends with a
+    response that says `Connection: close`, or after nginx has left it unused for a while.
+    """
+
+    def shutdown(self) -> None:
+        # Not at once: nginx would connect anew, and a listener that closes resets what it has not accepted yet.
+        self.loop.call_later(_SIBLINGS_SECONDS, self._close_after_next_response)
+
+    def _close_after_next_response(self) -> None:
+        self.retire(within=_IDLE_SECONDS)
+        self.timeout_keep_alive = _IDLE_SECONDS
+        if self.cycle is None or self.cycle.response_complete:
+            self.loop.call_later(_IDLE_SECONDS, super().shutdown)
+
+
+class ReplicaWorker(UvicornWorker):  # type: ignore[misc]
+    """This is the class of a replica's gunicorn workers. A worker exits by itself if its master has died."""
+
     CONFIG_KWARGS = {  # noqa: RUF012
         "loop": "uvloop",
         "http": _Protocol,
@@ -66,8 +95,18 @@ class Worker(UvicornWorker):  # type: ignore[misc]
         "server_header": False,
         "date_header": False,  # nginx adds its own
         "timeout_notify": 0,
-        "timeout_graceful_shutdown": 2,  # starts after the app has drained
+        "timeout_graceful_shutdown": _CLOSE_SECONDS,
     }
+
+    def let_custom_routes_finish(self, *, is_behind_nginx: bool) -> None:
+        """After the app has drained its calls, uvicorn stops listening. Other requests get the rest of the grace."""
+
+        def on_drained(seconds_left: float) -> None:
+            self.config.timeout_graceful_shutdown = max(_CLOSE_SECONDS, seconds_left)
+
+        self.wsgi.on_drained = on_drained
+        if is_behind_nginx:
+            self.config.http = _ProtocolBehindNginx
 
     async def callback_notify(self) -> None:
         self.notify()

@@ -1,4 +1,4 @@
-"""The parts that one worker process shares among its requests, and their background tasks."""
+"""Builds the parts of one worker process, hands each what it needs, and runs their background tasks."""
 
 import asyncio
 import contextlib
@@ -6,39 +6,140 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
-from typing import Any
 
-import anyio
 from mcp.shared.subscriptions import ServerEvent
 
 from .. import metrics
-from ..execution.claims import Claims
-from ..execution.replay import Replays
-from ..hosts.sdk import Hosted
-from ..hosts.thread_pools import carry_calls_into_pools
+from ..execution.executor import Executor, RedisExecutor
+from ..execution.untracked import UntrackedWrites
+from ..hosts.request_state import KeyRing
+from ..hosts.server import HostedServer
+from ..hosts.thread_pools import carry_attempts_into_pools
 from ..outcomes import Unavailable
-from ..redis.client import ATTEMPT_TIMEOUT, Link
-from ..redis.subscriber import Mailbox
+from ..redis.client import RedisClient
+from ..redis.pipeline import ATTEMPT_TIMEOUT
+from ..redis.subscriber import Subscriber
 from ..sessions.changes import Changes, Position, RedisChanges
 from ..sessions.memory import MemorySessions
 from ..sessions.redis import RedisSessions
-from ..sessions.session import Sessions
 from ..sessions.signals import RedisSignals, Signals
 from ..settings import Settings
 from ..state import current
 from ..state.backend import Backend
 from ..state.redis import RedisBackend, RedisState
-from ..transport.cancellations import Cancellations
-from ..transport.questions import Questions
-from ..transport.rate_limit import RateLimit
-from ..transport.traffic import Traffic
-from .request_state import KeyRing
+from ..transport.admission import Admission
+from ..transport.endpoint import Endpoint
+from ..transport.session_manager import SessionManager
 
-CHORES_INTERVAL = 1.0
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    """A worker is one process of a replica. It must be made inside its event loop, and so after any fork.
+
+    `endpoint` serves MCP while `running` is entered. No part knows of the worker itself.
+    """
+
+    def __init__(self, server: HostedServer, settings: Settings, key_ring: KeyRing) -> None:
+        self._key_ring = key_ring
+        self._redis = RedisClient(settings) if settings.uses_redis else None
+        self._subscriber: Subscriber | None = None
+        self._backend: Backend = current.memory
+        self._executor = Executor()
+        self._changes = Changes()
+        self._sessions: SessionManager | None = None
+        id = secrets.token_hex(8)
+        names = (f"{id}.{number}" for number in count())
+        if self._redis:
+            redis = self._redis
+            self._subscriber = subscriber = Subscriber(redis, id)
+            untracked = UntrackedWrites(redis)
+            state = RedisState(redis, settings, untracked)
+            self._backend = RedisBackend(state)
+            self._executor = RedisExecutor(redis, settings, names, untracked)
+            if not server.has_own_bus:
+                self._changes = RedisChanges(redis, subscriber)
+            if settings.session_store == "redis":
+                store = RedisSessions(settings, redis, state)
+                self._sessions = SessionManager(settings, store, RedisSignals(id, redis, subscriber), names)
+        if settings.session_store == "memory":
+            signals = Signals(id)
+            self._sessions = SessionManager(settings, MemorySessions(settings, signals), signals, names)
+        if server.bus and server.has_own_bus:  # it already spans the replicas
+            server.bus.subscribe(self._changes.hear)
+        elif server.bus:
+            self._changes.listeners.add(_BusListeners(server.divert_bus(self._changes.publish)))
+        self._admission = Admission(settings, self._redis)
+        self.endpoint = Endpoint(settings, server, self._executor, self._admission, self._sessions, self._changes)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Starts even if Redis is down: gunicorn would take a worker that fails to boot for a broken replica."""
+        redis_task = asyncio.create_task(self._redis.run()) if self._redis else None
+        jobs = [_repeat(job, 1.0) for job in (self._catch_up_with_redis, self._set_gauges, self._expire_sessions)]
+        if isinstance(self._executor, RedisExecutor):
+            jobs.append(_repeat(self._executor.renew_leases, self._executor.renewal_interval))
+        if self._subscriber:
+            jobs += [self._subscriber.be_present(), self._subscriber.run()]
+        tasks = [asyncio.create_task(job) for job in jobs]
+        current.bind(current.Binding(self._backend))
+        carry_attempts_into_pools()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._admission.ready.wait(), ATTEMPT_TIMEOUT)
+            yield
+        finally:
+            current.bind(None)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            if self._redis and redis_task:
+                await self._redis.flush()
+                redis_task.cancel()
+                await asyncio.wait([redis_task])
+
+    @property
+    def is_draining(self) -> bool:
+        return self._admission.is_draining
+
+    @property
+    def _memory_sessions(self) -> MemorySessions | None:
+        return self._sessions.store if self._sessions and isinstance(self._sessions.store, MemorySessions) else None
+
+    async def drain(self) -> None:
+        await self._admission.drain(has_sessions_in_memory=bool(self._memory_sessions and self._memory_sessions.count))
+
+    async def close_memory_sessions(self) -> None:
+        if self._memory_sessions:
+            await self._memory_sessions.close()
+
+    async def unready_reason(self) -> str | None:
+        """Why this worker should get no traffic, if it should not."""
+        if self.is_draining:
+            return "shutting down"
+        if self._redis and not (self._admission.ready.is_set() and await self._redis.ping()):
+            return f"Redis is unavailable: {self._redis.fault or 'no answer'}"
+        return None
+
+    async def _catch_up_with_redis(self) -> None:
+        if self._redis and self._subscriber:
+            await self._key_ring.agree(self._redis)
+            await self._subscriber.following.wait()
+            await self._changes.report_losses()
+        self._admission.ready.set()
+
+    async def _set_gauges(self) -> None:
+        metrics.running.set(len(self._admission.calls))
+        metrics.streams.set(len(self._admission.streams))
+        metrics.redis_up.set(self._redis is not None and self._redis.fault is None)
+
+    async def _expire_sessions(self) -> None:
+        if self._sessions:
+            metrics.sessions.set(await self._sessions.store.sweep())
 
 
 class _BusListeners:
-    """The server's own listeners, such as its `subscriptions/listen` streams."""
+    """This passes the changes of all workers to the server's own listeners, such as its listen streams."""
 
     def __init__(self, deliver: Callable[[ServerEvent], None]) -> None:
         self._deliver = deliver
@@ -50,134 +151,12 @@ class _BusListeners:
         """Each listen stream ends itself."""
 
 
-class Worker:
-    """Made inside the worker's event loop, so after any fork."""
-
-    def __init__(self, hosted: Hosted, settings: Settings, ring: KeyRing) -> None:
-        self.hosted = hosted
-        self.settings = settings
-        self.id = secrets.token_hex(8)
-        self.names = map(f"{self.id}.{{}}".format, count())
-        self.lifespan_state: Any = None
-        self.traffic = Traffic(settings)
-        self.new_cancel_scope = type(anyio.CancelScope())  # skips finding the async backend on each call
-        self.ready = asyncio.Event()
-        self.link: Link | None = None
-        self.claims: Claims | None = None
-        self.replays: Replays | None = None
-        self.rate_limit: RateLimit | None = None
-        self.sessions: Sessions | None = None
-        self.signals = Signals(self.id)
-        self.changes = Changes()
-        self._ring = ring
-        self._mailbox: Mailbox | None = None
-        self._backend: Backend = current.memory
-        if settings.uses_redis:
-            self._use_redis()
-        if settings.profile == "sticky":
-            self.sessions = MemorySessions(settings, self.signals)
-        self.questions = Questions(self.signals, self.names)
-        traffic = self.traffic
-        self.signals.handlers.update({"wake": traffic.on_wake, "end": traffic.on_end})
-        self.cancellations = Cancellations(self.signals, traffic)
-        self.metrics = metrics.CallMetrics(self._has_method, self._has_tool)
-        if hosted.bus and hosted.has_own_bus:  # it already spans the replicas
-            hosted.bus.subscribe(self.changes.hear)
-        elif hosted.bus:
-            self.changes.listeners.add(_BusListeners(hosted.divert_bus(self.changes.publish)))
-
-    def _use_redis(self) -> None:
-        settings = self.settings
-        self.link = link = Link(settings)
-        self._mailbox = mailbox = Mailbox(link, self.id)
-        state = RedisState(link, settings)
-        self._backend = RedisBackend(state)
-        self.claims = Claims(link, settings)
-        self.replays = state.replays
-        if not self.hosted.has_own_bus:
-            self.changes = RedisChanges(link, mailbox)
-        if settings.rate_limit:
-            self.rate_limit = RateLimit(link, settings.rate_limit)
-        if settings.profile == "shared":
-            self.signals = RedisSignals(self.id, link, mailbox)
-            self.sessions = RedisSessions(settings, link, state)
-            mailbox.signals.missed = self.traffic.wake_all
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Starts even if Redis is down: gunicorn would take a worker that fails to boot for a broken replica."""
-        pump = asyncio.create_task(self.link.run()) if self.link else None
-        jobs = [_repeat(chore) for chore in (self._keep_in_step, self._measure, self._sweep)]
-        if self._mailbox:
-            jobs += [self._mailbox.be_present(), self._mailbox.run()]
-        tasks = [asyncio.create_task(job) for job in jobs]
-        current.settle(current.Home(self._backend))
-        carry_calls_into_pools()
-        try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.ready.wait(), ATTEMPT_TIMEOUT)
-            yield
-        finally:
-            current.settle(None)
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            if self.link and pump:
-                await self.link.flush()
-                pump.cancel()
-                await asyncio.wait([pump])
-
-    async def wait_until_ready(self) -> None:
-        try:
-            await asyncio.wait_for(self.ready.wait(), self.settings.redis_timeout)
-        except TimeoutError:
-            raise Unavailable("this replica has not reached Redis yet") from None
-
-    async def drain(self) -> None:
-        await self.traffic.drain(
-            has_tied_sessions=isinstance(self.sessions, MemorySessions) and self.sessions.count > 0
-        )
-
-    async def obstacle(self) -> str | None:
-        """Why this worker should get no traffic."""
-        if self.traffic.is_draining:
-            return "shutting down"
-        if self.link and not (self.ready.is_set() and await self.link.ping()):
-            return f"Redis is unavailable: {self.link.fault or 'no answer'}"
-        return None
-
-    async def _keep_in_step(self) -> None:
-        if self.link and self._mailbox:
-            await self._ring.agree(self.link)
-            await self._mailbox.following.wait()
-            await self.changes.report_losses()
-        self.ready.set()
-
-    async def _measure(self) -> None:
-        metrics.running.set(len(self.traffic.calls))
-        metrics.streams.set(len(self.traffic.streams))
-        metrics.redis_up.set(self.link is not None and self.link.fault is None)
-
-    async def _sweep(self) -> None:
-        if self.sessions:
-            metrics.sessions.set(await self.sessions.sweep())
-
-    def _has_method(self, method: str) -> bool:
-        return method == "initialize" or self.hosted.kernel.get_request_handler(method) is not None
-
-    def _has_tool(self, name: str) -> bool:
-        lookup = self.hosted.kernel.get_tool_input_schema
-        with contextlib.suppress(Exception):  # the user's lookup may raise for a name that it does not know
-            return lookup is not None and lookup(name) is not None
-        return False
-
-
-async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
     while True:
         try:
-            await chore()
+            await job()
         except Unavailable:
-            pass  # the link has logged it
+            pass  # the Redis client has logged it
         except Exception:
-            logging.getLogger(__name__).exception("A background task failed")
-        await asyncio.sleep(CHORES_INTERVAL)
+            logger.exception("A background task failed")
+        await asyncio.sleep(interval)

@@ -16,8 +16,8 @@ from mcp.shared.subscriptions import (
 from pydantic_core import from_json, to_json
 
 from ..outcomes import Unavailable
-from ..redis.client import Link
-from ..redis.subscriber import MESSAGES_LUA, Mailbox
+from ..redis.client import RedisClient
+from ..redis.subscriber import MESSAGES_LUA, Subscriber
 from .change_history import ChangeHistory, Entry
 from .change_history import Position as Position
 
@@ -88,13 +88,13 @@ class Changes:
 class RedisChanges(Changes):
     """Through a log in Redis. A worker reads what that held before its start once, when a stream first needs it."""
 
-    def __init__(self, link: Link, mailbox: Mailbox) -> None:
+    def __init__(self, redis: RedisClient, subscriber: Subscriber) -> None:
         super().__init__()
-        self._token = link.token
-        self._feed = feed = mailbox.changes
+        self._token = redis.token
+        self._feed = feed = subscriber.changes
         feed.hear, feed.restarted, feed.missed = self._hear_message, self._restart, self._missed
-        self._publish = link.script(MESSAGES_LUA + _PUBLISH, lane="streams")
-        self._read_back = link.script(_READ_BACK, lane="streams", when_full=True)
+        self._publish = redis.script(MESSAGES_LUA + _PUBLISH, lane="streams")
+        self._read_back = redis.script(_READ_BACK, lane="streams", when_full=True)
         self._has_lost_one = False
         self._loading: asyncio.Task[None] | None = None
         self._restart()

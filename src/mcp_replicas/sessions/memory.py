@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from ..hosts import connection
+from ..hosts.connection import client_of_handshake
 from ..settings import Settings
 from ..state.memory import MemoryBackend
 from .charges import Charges
@@ -54,7 +54,7 @@ class MemorySessions:
         size = max(len(handshake), values * _BYTES_PER_VALUE)
         if not self._weights.has_room(caller, weight_of(size)):
             return None
-        session = Session(id, connection.of_handshake(handshake), MemoryBackend())
+        session = Session(id, client_of_handshake(handshake), MemoryBackend())
         self._records[id] = _Record(session, owner, sys.intern(caller), size, monotonic())
         self._weights.add(caller, weight_of(size))
         return session

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ..hosts import connection
-from ..redis.client import Link, Script
+from ..hosts.connection import client_of_handshake
+from ..redis.client import RedisClient, Script
 from ..redis.commands import Argument, unawaited
 from ..settings import Settings
 from ..state.redis import RedisBackend, RedisState
@@ -27,20 +27,20 @@ return redis.call('ZCARD', PREFIX .. 'sessions')
 class RedisSessions:
     """When Redis is full, a session can still be found, read and ended, but nothing can be added to it."""
 
-    def __init__(self, settings: Settings, link: Link, state: RedisState) -> None:
-        self._keys = f"{link.prefix}session:"
+    def __init__(self, settings: Settings, redis: RedisClient, state: RedisState) -> None:
+        self._keys = f"{redis.prefix}session:"
         self._state = state
-        self._token = link.token
+        self._token = redis.token
         self._idle_ms = round(settings.session_idle * 1000)
         self._max_sessions = settings.max_sessions
         record, streams = scripts.about_session("session.lua"), scripts.about_session("streams.lua")
-        self._find = link.script(scripts.read("find.lua"), keys=1, when_full=True)
-        self._write_record = link.script(record, keys=1)
-        self._end_record = link.script(record, keys=1, when_full=True)
-        self._write_log = link.script(streams, keys=1, lane="streams")
-        self._read_log = link.script(streams, keys=1, lane="streams", when_full=True)
-        self._note = link.script(streams, keys=1, when_full=True)
-        self._sweep = link.script(scripts.read("charges.lua") + _SWEEP, when_full=True)
+        self._find = redis.script(scripts.read("find.lua"), keys=1, when_full=True)
+        self._write_record = redis.script(record, keys=1)
+        self._end_record = redis.script(record, keys=1, when_full=True)
+        self._write_log = redis.script(streams, keys=1, lane="streams")
+        self._read_log = redis.script(streams, keys=1, lane="streams", when_full=True)
+        self._note = redis.script(streams, keys=1, when_full=True)
+        self._sweep = redis.script(scripts.read("charges.lua") + _SWEEP, when_full=True)
 
     async def create(self, id: str, owner: str, caller: str, handshake: bytes) -> Session | None:
         limits = self._idle_ms, self._max_sessions
@@ -104,9 +104,7 @@ class RedisSessions:
         await self._run(self._note, id, "park", reader, position)
 
     def _session(self, id: str, handshake: bytes, level: bytes) -> Session:
-        return Session(
-            id, connection.of_handshake(handshake), RedisBackend(self._state, self._keys + id), level.decode()
-        )
+        return Session(id, client_of_handshake(handshake), RedisBackend(self._state, self._keys + id), level.decode())
 
     def _run(self, script: Script, id: str, operation: str, *arguments: Argument) -> "asyncio.Future[Any]":
         return script(self._keys + id, id, operation, *arguments)

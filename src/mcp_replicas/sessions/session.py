@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from ..hosts.connection import Facts, LightConnection
+from ..hosts.connection import ClientDetails, LightConnection
 from ..state.backend import Backend
 
 STANDALONE = "g"  # the name of a session's GET stream; a call's stream is named after its attempt
@@ -32,7 +32,7 @@ class SubscriptionRefusal(enum.Enum):
 @dataclass(slots=True)
 class Session:
     id: str
-    facts: Facts
+    client: ClientDetails
     state: Backend
     log_level: str = ""
     connection: LightConnection | None = None  # kept between requests only where the session is in memory

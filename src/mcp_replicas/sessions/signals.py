@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
 
-from ..redis.client import Link
-from ..redis.subscriber import MESSAGES_LUA, Mailbox
+from ..redis.client import RedisClient
+from ..redis.subscriber import MESSAGES_LUA, Subscriber
 from . import scripts
 
 ReplyKind = Literal["answer", "progress"]
@@ -62,18 +62,18 @@ class Signals:
 class RedisSignals(Signals):
     has_other_workers = True
 
-    def __init__(self, worker: str, link: Link, mailbox: Mailbox) -> None:
+    def __init__(self, worker: str, redis: RedisClient, subscriber: Subscriber) -> None:
         super().__init__(worker)
         reply = scripts.about_session("reply.lua")
-        self._check_reply = link.script(reply, keys=1, when_full=True)
-        self._send_reply = link.script(reply, keys=1, lane="streams")
-        self._send_small_reply = link.script(reply, keys=1, lane="streams", when_full=True)
-        self._broadcast = link.script(MESSAGES_LUA + _BROADCAST, when_full=True)
-        self._sessions = f"{link.prefix}session:"
-        self._token = link.token
-        self.handlers["wake_all"] = lambda *_: mailbox.signals.missed()
-        mailbox.inbox.hear = mailbox.signals.hear = self._hear
-        self._log = mailbox.signals
+        self._check_reply = redis.script(reply, keys=1, when_full=True)
+        self._send_reply = redis.script(reply, keys=1, lane="streams")
+        self._send_small_reply = redis.script(reply, keys=1, lane="streams", when_full=True)
+        self._broadcast = redis.script(MESSAGES_LUA + _BROADCAST, when_full=True)
+        self._sessions = f"{redis.prefix}session:"
+        self._token = redis.token
+        subscriber.signals.missed = lambda: self.handlers["wake_all"]("", None)
+        subscriber.inbox.hear = subscriber.signals.hear = self._hear
+        self._log = subscriber.signals
 
     @property
     def stored_at_ms(self) -> float:

@@ -1,1 +1,1 @@
-"""`Counter` and `Store`, and the two places where their values live."""
+"""`Counter` and `Store` (handles.py), and the two backends that hold their values: memory and Redis."""

@@ -1,9 +1,11 @@
+"""What `Counter` and `Store` need of a place that holds their values."""
+
 from collections.abc import Callable
 from typing import Protocol
 
 
 class Backend(Protocol):
-    """Holds counts and JSON text. `ttl` is in milliseconds."""
+    """A backend holds counts and JSON text by key. Each method is atomic, and `ttl` is in milliseconds."""
 
     async def get(self, key: str) -> bytes | None: ...
 

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..execution.attempt import current_call
-from ..hosts.thread_pools import as_untracked
-from ..redis.client import Link
+from ..execution.attempt import current_attempt
+from ..execution.untracked import UntrackedWrites, as_untracked
+from ..redis.client import RedisClient
 from ..settings import Settings
 from .backend import Backend
 from .memory import MemoryBackend
@@ -20,58 +20,64 @@ _T = TypeVar("_T")
 
 
 @dataclass
-class Home:
+class Binding:
+    """This is a backend together with the event loop that it must be used on. Other threads go through `submit`."""
+
     backend: Backend
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     session: Backend | None = None  # over stdio the process is the session
-    pump: "asyncio.Task[None] | None" = None
+    redis_task: "asyncio.Task[None] | None" = None  # a loop keeps no reference to its tasks
 
     def submit(self, operation: Coroutine[Any, Any, _T]) -> Future[_T]:
         """Runs in a copy of the caller's context, so the current call goes along."""
-        return asyncio.run_coroutine_threadsafe(operation if current_call.get() else as_untracked(operation), self.loop)
+        if current_attempt.get() is None:
+            operation = as_untracked(operation)
+        return asyncio.run_coroutine_threadsafe(operation, self.loop)
 
 
-# Without Redis. It outlives each home, so that what a server writes while it is imported is there when it serves.
+# Without Redis. There is one for the process, so what a server writes while it is imported is there when it serves.
 memory = MemoryBackend()
 
-_home: Home | None = None
-_inherited: list[Home | None] = []
+_binding: Binding | None = None
+_inherited: list[Binding | None] = []
 _starting = threading.Lock()
 
 
-def settle(home: Home | None) -> None:
-    """An HTTP worker gives its own loop and link while it runs."""
-    global _home
-    _home = home
+def bind(new: Binding | None) -> None:
+    """An HTTP worker binds its own backend and loop while it runs."""
+    global _binding
+    _binding = new
 
 
-def find() -> Home:
-    return _home or _start_alone()
+def binding() -> Binding:
+    return _binding or _start_alone()
 
 
-def _start_alone() -> Home:
+def _start_alone() -> Binding:
     """Over stdio, in a script or in a test, state gets a thread of its own and serves any loop or thread."""
     with _starting:
-        if _home is None:
+        if _binding is None:
             settings = Settings.read(os.environ)
             loop = asyncio.new_event_loop()
             threading.Thread(target=loop.run_forever, name="mcp-replicas-state", daemon=True).start()
-            settle(asyncio.run_coroutine_threadsafe(_open(settings), loop).result())
-        assert _home is not None
-        return _home
+            bind(asyncio.run_coroutine_threadsafe(_open(settings), loop).result())
+        assert _binding is not None
+        return _binding
 
 
-async def _open(settings: Settings) -> Home:
+async def _open(settings: Settings) -> Binding:
     if not settings.uses_redis:
-        return Home(memory)
-    link = Link(settings)
-    return Home(RedisBackend(RedisState(link, settings)), pump=asyncio.create_task(link.run()))
+        return Binding(memory)
+    redis = RedisClient(settings)
+    return Binding(
+        RedisBackend(RedisState(redis, settings, UntrackedWrites(redis))), redis_task=asyncio.create_task(redis.run())
+    )
 
 
 def _after_fork() -> None:
-    """Threads and loops do not survive a fork. The old home is kept, since finalizing its task would warn."""
-    _inherited.append(_home)
-    settle(None)
+    """Threads and loops do not survive a fork. The old binding is kept, since finalizing its task would warn."""
+    _inherited.append(_binding)
+    bind(None)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from pydantic_core import from_json
 
-from ..execution.attempt import current_call
+from ..execution.attempt import current_attempt
 from ..outcomes import NoSession
 from . import current
 from .backend import Backend
@@ -35,13 +35,15 @@ def _blocking(
             pass
         else:
             raise RuntimeError(f"{method.__name__}_sync() would block the event loop: await {method.__name__}()")
-        return current.find().submit(method(self, *args, **kwargs)).result()
+        return current.binding().submit(method(self, *args, **kwargs)).result()
 
     blocking.__doc__ = f"`{method.__name__}` for sync tools."
     return blocking
 
 
 class _Handle:
+    """A handle is a name and a scope. It finds its backend anew for each operation, from any thread or loop."""
+
     __slots__ = ("_in_session", "name")
 
     def __init__(self, name: str, *, scope: Scope = "global") -> None:
@@ -51,9 +53,9 @@ class _Handle:
         self._in_session = scope == "session"
 
     def _do(self, operation: Callable[[Backend], Coroutine[Any, Any, _T]]) -> Awaitable[_T]:
-        here = current.find()
-        work = operation(_session(here) if self._in_session else here.backend)
-        return work if here.loop is asyncio.get_running_loop() else asyncio.wrap_future(here.submit(work))
+        binding = current.binding()
+        work = operation(_session(binding) if self._in_session else binding.backend)
+        return work if binding.loop is asyncio.get_running_loop() else asyncio.wrap_future(binding.submit(work))
 
 
 class Counter(_Handle):
@@ -121,9 +123,10 @@ class Store(_Handle):
         return f"store:{len(self.name)}:{self.name}:{_checked(key)}"
 
 
-def _session(here: current.Home) -> Backend:
-    call = current_call.get()
-    if session := call.session if call else here.session:
+def _session(binding: current.Binding) -> Backend:
+    attempt = current_attempt.get()
+    session: Backend | None = attempt.session_state if attempt else binding.session
+    if session:
         return session
     raise NoSession(
         'scope="session" needs the sticky or shared profile and a client on protocol 2025-11-25 or older, '

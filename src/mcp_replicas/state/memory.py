@@ -1,13 +1,15 @@
+"""State in the memory of one process."""
+
 import math
 from collections.abc import Callable
 from time import monotonic
 
-from ..execution.attempt import current_call
+from ..execution.attempt import current_attempt
 from ..outcomes import Unavailable
 
 
 class MemoryBackend:
-    """State in this process. Used from one event loop, and never suspends, so each method is atomic."""
+    """This backend holds values in this process. One event loop uses it and no method suspends, so each is atomic."""
 
     __slots__ = ("_sweep_at", "_values")
 
@@ -43,8 +45,9 @@ class MemoryBackend:
         return entry if entry and entry[1] > monotonic() else (None, math.inf)
 
     def _put(self, key: str, value: bytes, expiry: float) -> None:
-        if call := current_call.get():
-            call.begin_write()
+        attempt = current_attempt.get()
+        if attempt:
+            attempt.add_effect()
         self._values[key] = value, expiry
         if len(self._values) >= self._sweep_at:
             now = monotonic()

@@ -8,13 +8,13 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from .. import metrics
-from ..execution.attempt import Call, current_call
+from ..execution.attempt import Attempt, current_attempt
 from ..execution.claims import KEEP_VALUE
 from ..execution.journal import DIGEST, VALUE, encode_reads, sha1
-from ..execution.replay import DIVERGED, NOT_KEPT, SUPERSEDED, TOO_LATE, Replays
-from ..hosts.thread_pools import is_untracked
+from ..execution.replay import DIVERGED, NOT_KEPT, SUPERSEDED, TOO_LATE
+from ..execution.untracked import UntrackedWrites, is_untracked
 from ..outcomes import NoSession, Unavailable
-from ..redis.client import Link
+from ..redis.client import RedisClient
 from ..redis.commands import Argument
 from ..settings import Settings
 
@@ -33,33 +33,36 @@ class _Changed(Exception):
 
 
 class RedisState:
-    """What the backends of one worker share."""
+    """This holds what all Redis backends of one worker share: the scripts, and the locks that order their steps."""
 
-    def __init__(self, link: Link, settings: Settings) -> None:
-        self.link = link
-        self.replays = Replays(link)
-        self.read = link.script(_VALUE + "return read()", keys=1)
-        self.read_if_small = link.script(_VALUE + "return read_if_small()", keys=1)
-        self.write = link.script(_VALUE + KEEP_VALUE + _WRITE, keys=2, has_effect=True)
+    def __init__(self, redis: RedisClient, settings: Settings, untracked: UntrackedWrites) -> None:
+        self.redis = redis
+        self.untracked = untracked
+        self.read = redis.script(_VALUE + "return read()", keys=1)
+        self.read_if_small = redis.script(_VALUE + "return read_if_small()", keys=1)
+        self.write = redis.script(_VALUE + KEEP_VALUE + _WRITE, keys=2, has_effect=True)
         # The steps of one call on one key keep their order, though a large value travels in another lane.
-        self.call_turns: WeakValueDictionary[tuple[Call, str], asyncio.Lock] = WeakValueDictionary()
+        self.attempt_turns: WeakValueDictionary[tuple[Attempt, str], asyncio.Lock] = WeakValueDictionary()
         # A worker's updates of one key take turns, so only workers race, not calls.
         self.update_turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self.result_bytes = settings.result_bytes
         self._record_seconds = settings.record_seconds
 
-    def call(self) -> Call:
-        """The current call. A step outside a call, or long after it, is a call of its own."""
-        call = current_call.get()
-        if call is None or (call.may_outlive_record and (time() + self.link.timeout) * 1000 > call.deadline):
-            return Call(self.link.token(), self._record_seconds)
-        return call
+    def attempt(self) -> Attempt:
+        """The current attempt. A step outside a call, or long after it, is a call of its own."""
+        attempt = current_attempt.get()
+        if attempt is not None:
+            is_near_deadline = (time() + self.redis.timeout) * 1000 > attempt.deadline
+            if not (is_near_deadline and attempt.may_outlive_record):
+                return attempt
+        return Attempt(self.redis.token(), self._record_seconds)
 
 
 class RedisBackend:
-    """The deployment's state, or with `session`, the key of a session's hash, that session's.
+    """This backend holds the deployment's values, or given `session`, the key of a session's hash, that session's.
 
-    Each read and write is a step of the current call, with a name in that call's journal.
+    Each read and write is a step of the current attempt, with a name in its journal. The execution package explains
+    what a replay does with those.
     """
 
     __slots__ = ("_session", "_state")
@@ -69,21 +72,21 @@ class RedisBackend:
         self._session = session
 
     async def get(self, key: str) -> bytes | None:
-        call = self._state.call()
-        name = call.journal.name_read(self._scoped(key)) if call.is_journaled else ""
-        async with await self._turn(call, key, name):
-            is_recorded, value = await self._read(call, key, name)
+        attempt = self._state.attempt()
+        name = attempt.journal.name_read(self._scoped(key)) if attempt.is_journaled else ""
+        async with await self._turn(attempt, key, name):
+            is_recorded, value = await self._read(attempt, key, name)
             if name and not is_recorded:
-                call.journal.add_read(name, value, self._state.result_bytes)
+                attempt.journal.add_read(name, value, self._state.result_bytes)
             return value
 
     async def add(self, key: str, amount: int) -> int:
-        call = self._state.call()
-        write = call.journal.name_write(self._scoped(key))
-        if call.replay or (call, key) in self._state.call_turns:
-            async with await self._turn(call, key, write):
+        attempt = self._state.attempt()
+        write = attempt.journal.name_write(self._scoped(key))
+        if attempt.replay or (attempt, key) in self._state.attempt_turns:
+            async with await self._turn(attempt, key, write):
                 pass  # an addition is small, so no later step can overtake it
-        return int(await self._write(call, key, write, f"add {amount}"))
+        return int(await self._write(attempt, key, write, f"add {amount}"))
 
     async def set(self, key: str, value: bytes, ttl: int | None) -> None:
         await self._write_in_turn(key, f"set {sha1(value)}", (value, ttl or "none", ""))
@@ -93,120 +96,126 @@ class RedisBackend:
 
     async def update(self, key: str, change: Callable[[bytes | None], bytes], ttl: int | None) -> bytes:
         """A read, and a write on the condition that the value is still the same. A replay calls `change` again."""
-        state, call = self._state, self._state.call()
-        write = call.journal.name_write(self._scoped(key))
+        state, attempt = self._state, self._state.attempt()
+        write = attempt.journal.name_write(self._scoped(key))
         read = f"read for {write}"
-        replay = state.replays.of(call)
+        replay = attempt.replay
         if replay and await replay.has(write) and not await replay.has(read):
-            return await self._repeat_update_without_read(call, key, write)
+            return await self._repeat_update_without_read(attempt, key, write)
         asked = monotonic()
-        async with await self._turn(call, key, read), state.update_turns.setdefault(self._place(key), asyncio.Lock()):
-            if state.link.fault and monotonic() > asked + state.link.timeout:
-                raise call.error_for_step(Unavailable(f"Redis was unavailable for {state.link.timeout:g} s"))
-            is_recorded, old = await self._read(call, key, read)
+        attempts_turn = await self._turn(attempt, key, read)
+        async with attempts_turn, state.update_turns.setdefault(self._place(key), asyncio.Lock()):
+            if state.redis.fault and monotonic() > asked + state.redis.timeout:
+                raise attempt.error_for_step(Unavailable(f"Redis was unavailable for {state.redis.timeout:g} s"))
+            is_recorded, old = await self._read(attempt, key, read)
             while True:
-                if call.is_journaled and not is_recorded:
-                    call.journal.add_read(read, old, state.result_bytes)
+                if attempt.is_journaled and not is_recorded:
+                    attempt.journal.add_read(read, old, state.result_bytes)
                 new, expected = change(old), sha1(old) if old else ""
                 try:
-                    digest = await self._write(call, key, write, "update", (new, ttl or "keep", expected))
+                    digest = await self._write(attempt, key, write, "update", (new, ttl or "keep", expected))
                     break
                 except _Changed as changed:
-                    is_recorded, old = False, await self._fetch(call, key, changed)
+                    is_recorded, old = False, await self._fetch(attempt, key, changed)
         if digest[:_SHA1_LENGTH].decode() != sha1(new):
-            raise call.diverged(DIVERGED)
+            raise attempt.diverged(DIVERGED)
         return new
 
-    async def _repeat_update_without_read(self, call: Call, key: str, write: str) -> bytes:
+    async def _repeat_update_without_read(self, attempt: Attempt, key: str, write: str) -> bytes:
         """Release 0.1.0 recorded an update's new value, after its digest, and not the old one."""
-        new = (await self._write(call, key, write, "update", (b"", "keep", "unread")))[_SHA1_LENGTH:]
+        new = (await self._write(attempt, key, write, "update", (b"", "keep", "unread")))[_SHA1_LENGTH:]
         if not new:
-            raise call.diverged(NOT_KEPT)
+            raise attempt.diverged(NOT_KEPT)
         return new
 
     def _place(self, key: str) -> tuple[str, str]:
-        return (self._session, key) if self._session else (self._state.link.prefix + key, "")
+        """Redis's key, and the field in it for a session's value."""
+        return (self._session, key) if self._session else (self._state.redis.prefix + key, "")
 
     def _scoped(self, key: str) -> str:
         return f"session:{key}" if self._session else key
 
-    async def _turn(self, call: Call, key: str, step: str) -> asyncio.Lock:
-        if replay := self._state.replays.of(call):
-            await replay.before(step)  # first, since the writes that it waits for may need the turn
-        return self._state.call_turns.setdefault((call, key), asyncio.Lock())
+    async def _turn(self, attempt: Attempt, key: str, step: str) -> asyncio.Lock:
+        if attempt.replay:
+            await attempt.replay.before(step)  # first, since the writes that it waits for may need the turn
+        return self._state.attempt_turns.setdefault((attempt, key), asyncio.Lock())
 
-    async def _read(self, call: Call, key: str, name: str) -> tuple[bool, bytes | None]:
+    async def _read(self, attempt: Attempt, key: str, name: str) -> tuple[bool, bytes | None]:
         """Whether an earlier attempt recorded this read, and the value that it saw, or else the current one."""
-        replay = call.replay
+        replay = attempt.replay
         if replay is None or name not in replay.reads:
-            return False, await self._fetch(call, key)
+            return False, await self._fetch(attempt, key)
         entry = replay.reads[name]
         if entry.startswith(VALUE):
             return True, entry.removeprefix(VALUE) or None
-        value = await self._fetch(call, key)
+        value = await self._fetch(attempt, key)
         if entry != DIGEST + sha1(value or b"").encode():
             raise replay.fail(NOT_KEPT)
         return True, value
 
-    async def _fetch(self, call: Call, key: str, changed: _Changed | None = None) -> bytes | None:
+    async def _fetch(self, attempt: Attempt, key: str, changed: _Changed | None = None) -> bytes | None:
         """A large value is asked for a second time, with its size, so that it travels in the bulk lane."""
         try:
             value: Any = changed.current if changed else await self._state.read_if_small(*self._place(key))
             if isinstance(value, int):
                 value = await self._state.read(*self._place(key), reply_bytes=value)
         except Unavailable as failure:
-            raise call.error_for_step(failure) from None
+            raise attempt.error_for_step(failure) from None
         return cast(bytes | None, value)
 
     async def _write_in_turn(self, key: str, operation: str, details: Details | None = None) -> bytes:
-        call = self._state.call()
-        write = call.journal.name_write(self._scoped(key))
-        async with await self._turn(call, key, write):
-            return await self._write(call, key, write, operation, details)
+        attempt = self._state.attempt()
+        write = attempt.journal.name_write(self._scoped(key))
+        async with await self._turn(attempt, key, write):
+            return await self._write(attempt, key, write, operation, details)
 
-    async def _write(self, call: Call, key: str, write: str, operation: str, details: Details | None = None) -> bytes:
-        state = self._state
-        if replay := state.replays.of(call):
+    async def _write(
+        self, attempt: Attempt, key: str, write: str, operation: str, details: Details | None = None
+    ) -> bytes:
+        state, replay = self._state, attempt.replay
+        if replay:
             await replay.before(write)
         elif is_untracked.get():
-            await state.replays.forbid()
-        call.begin_write()
+            await state.untracked.before_write()
+        attempt.add_effect()
         redis_key, field = self._place(key)
         arguments: tuple[Argument, ...] = details or ()
-        if reads := call.journal.take_unsaved():
-            arguments = (*(details or ("", "", "")), call.caller, encode_reads(reads))
+        reads = attempt.journal.take_unsaved()
+        if reads:
+            arguments = (*(details or ("", "", "")), attempt.caller, encode_reads(reads))
         try:
             reply = await state.write(
                 redis_key,
-                state.link.records + call.record,
+                state.redis.records + attempt.record,
                 field,
                 write,
-                call.deadline,
+                attempt.deadline,
                 replay.name if replay else "",
                 operation,
                 *arguments,
             )
-            return reply if isinstance(reply, bytes) else _not_written(reply, call, write, operation)
+            return reply if isinstance(reply, bytes) else _not_written(reply, attempt, write, operation)
         except (Unavailable, _Changed) as failure:
-            call.effects -= 1
-            call.journal.put_back(reads)
-            raise (call.error_for_step(failure) if isinstance(failure, Unavailable) else failure) from None
+            attempt.remove_effect()
+            attempt.journal.put_back(reads)
+            raise (attempt.error_for_step(failure) if isinstance(failure, Unavailable) else failure) from None
 
 
-def _not_written(reply: list[Any], call: Call, write: str, operation: str) -> bytes:
+def _not_written(reply: list[Any], attempt: Attempt, write: str, operation: str) -> bytes:
+    """Returns the first result of a repeated write, and raises for each of write.lua's other refusals."""
     match reply:
         case [b"repeat", bytes(entry)]:
             first_operation, _, result = entry.partition(b"=")
             if first_operation.decode() != operation:
-                raise call.diverged(DIVERGED)
+                raise attempt.diverged(DIVERGED)
             metrics.replays.labels("write").inc()
-            if call.replay:
-                call.replay.repeated(write)
+            if attempt.replay:
+                attempt.replay.repeated(write)
             return result
         case [b"changed", current]:
             raise _Changed(current)
         case [b"no session"]:
             raise NoSession("it has ended")
         case [b"superseded"]:
-            raise call.diverged(SUPERSEDED)
-    raise call.diverged(TOO_LATE)
+            raise attempt.diverged(SUPERSEDED)
+    raise attempt.diverged(TOO_LATE)

@@ -5,6 +5,7 @@ import contextlib
 from collections import OrderedDict
 from dataclasses import dataclass
 from time import monotonic
+from typing import Protocol
 
 import anyio.lowlevel
 from mcp.server.streamable_http import REQUEST_CANCELLED
@@ -12,10 +13,9 @@ from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.exceptions import MCPError
 from mcp_types import RequestId
 
-from ..outcomes import Unavailable
+from ..outcomes import OutcomeUnknown, Unavailable
 from ..sessions.signals import Signals
-from .reply import spawn
-from .traffic import Running, Traffic
+from .timers import spawn
 
 REMEMBERED_SECONDS = 5.0
 MAX_REMEMBERED = 20_000  # cancellations, and likewise finished calls
@@ -26,39 +26,52 @@ RUNNING_SECONDS = 0.1
 _POLL_SECONDS = 0.01
 
 
+class SessionCall(Protocol):
+    """This is a running call in a session, as a cancellation sees it."""
+
+    request_id: RequestId
+    arrived_at: float  # here, by the monotonic clock
+    born_at: float  # at nginx, in seconds since the epoch
+
+    def cancel(self, error: MCPError) -> None: ...
+
+
 @dataclass(slots=True)
 class _Cancellation:
+    """This is a cancellation that a worker has heard. It is matched once the call that it was meant for is known."""
+
     heard_at: float  # by this process's monotonic clock
     stored_at_ms: float  # by Redis's clock
     is_matched: bool = False
 
-    def came_after(self, call: Running) -> bool:
+    def came_after(self, call: SessionCall) -> bool:
         """Whether the client sent the call before it had the response to this cancellation."""
-        return call.arrived_at < self.heard_at and call.born_at_ms < self.stored_at_ms
+        return call.arrived_at < self.heard_at and int(call.born_at * 1000) < self.stored_at_ms
 
 
 class Cancellations:
-    """A cancellation travels on a connection of its own, so it can overtake its call. A client can also reuse an id.
+    """This knows a worker's running calls by session, and stops those that are cancelled or whose session ends.
 
+    A cancellation travels on a connection of its own, so it can overtake its call. A client can also reuse an id.
     Every worker hears each cancellation, and remembers it for a few seconds. It stops the calls with its id that came
     before it. It stops a later call too, unless it has been matched: any worker that is running a call with that id,
     or lately finished one, tells the others so. A call whose id nobody has cancelled pays for two look-ups in memory.
     """
 
-    def __init__(self, signals: Signals, traffic: Traffic) -> None:
+    def __init__(self, signals: Signals) -> None:
         self._signals = signals
-        self._traffic = traffic
+        self._calls: dict[str, set[SessionCall]] = {}
         self._heard: OrderedDict[int, _Cancellation] = OrderedDict()  # oldest first
         self._finished: set[int] = set()
         self._finished_earlier: set[int] = set()
         signals.handlers.update({"cancel": self._on_cancel, "cancel_matched": self._on_matched})
 
-    def may_apply_to(self, session_id: str, call: Running) -> bool:
-        return bool(self._heard) and _key(session_id, call.request_id) in self._heard
-
-    async def apply_to(self, session_id: str, call: Running) -> None:
-        """For a call that is about to start. If this cancels it, it does not return."""
-        cancellation = self._heard[_key(session_id, call.request_id)]
+    async def add(self, session_id: str, call: SessionCall) -> None:
+        """For a call that is about to start. If it has been cancelled already, this does not return."""
+        self._calls.setdefault(session_id, set()).add(call)
+        cancellation = self._heard.get(_key(session_id, call.request_id)) if self._heard else None
+        if cancellation is None:
+            return
         if not cancellation.came_after(call):
             if call.arrived_at > cancellation.heard_at + REMEMBERED_SECONDS:
                 return
@@ -67,17 +80,27 @@ class Cancellations:
         self._stop(session_id, call, cancellation)
         await anyio.lowlevel.checkpoint()
 
-    def note_finished(self, session_id: str, request_id: RequestId) -> None:
+    def remove(self, session_id: str, call: SessionCall) -> None:
+        calls = self._calls.get(session_id)
+        if not calls:
+            return
+        calls.discard(call)
+        if not calls:
+            del self._calls[session_id]
         if len(self._finished) >= MAX_REMEMBERED:
             self._finished_earlier, self._finished = self._finished, set()
-        self._finished.add(_key(session_id, request_id))
+        self._finished.add(_key(session_id, call.request_id))
+
+    def cancel_all(self, session_id: str) -> None:
+        for call in tuple(self._calls.get(session_id, ())):
+            call.cancel(OutcomeUnknown("the session ended while the call was running"))
 
     def _on_cancel(self, session_id: str, request_id: RequestId) -> None:
         key, cancellation = _key(session_id, request_id), _Cancellation(monotonic(), self._signals.stored_at_ms)
         self._remember(key, cancellation)
         if key in self._finished or key in self._finished_earlier:
             self._match(session_id, request_id, cancellation)
-        for call in tuple(self._traffic.session_calls.get(session_id, ())):
+        for call in tuple(self._calls.get(session_id, ())):
             if _key(session_id, call.request_id) != key:
                 continue
             if cancellation.came_after(call):
@@ -86,7 +109,8 @@ class Cancellations:
                 spawn(self._stop_unless_matched(session_id, call, cancellation))
 
     def _on_matched(self, session_id: str, request_id: RequestId) -> None:
-        if cancellation := self._heard.get(_key(session_id, request_id)):
+        cancellation = self._heard.get(_key(session_id, request_id))
+        if cancellation:
             cancellation.is_matched = True
 
     def _remember(self, key: int, cancellation: _Cancellation) -> None:
@@ -95,9 +119,9 @@ class Cancellations:
         if len(self._heard) > MAX_REMEMBERED:
             self._heard.popitem(last=False)
 
-    async def _stop_unless_matched(self, session_id: str, call: Running, cancellation: _Cancellation) -> None:
+    async def _stop_unless_matched(self, session_id: str, call: SessionCall, cancellation: _Cancellation) -> None:
         is_matched = await self._turns_out_matched(cancellation, RUNNING_SECONDS)
-        if not is_matched and call in self._traffic.session_calls.get(session_id, ()):
+        if not is_matched and call in self._calls.get(session_id, ()):
             self._stop(session_id, call, cancellation)
 
     async def _turns_out_matched(self, cancellation: _Cancellation, seconds: float) -> bool:
@@ -106,7 +130,7 @@ class Cancellations:
             await asyncio.sleep(_POLL_SECONDS)
         return cancellation.is_matched
 
-    def _stop(self, session_id: str, call: Running, cancellation: _Cancellation) -> None:
+    def _stop(self, session_id: str, call: SessionCall, cancellation: _Cancellation) -> None:
         call.cancel(MCPError(REQUEST_CANCELLED, "Request cancelled"))
         self._match(session_id, call.request_id, cancellation)
 

@@ -1,4 +1,4 @@
-"""The MCP endpoint: sorts a request by its HTTP method and the kind of its message."""
+"""The MCP endpoint: sorts a request by its HTTP method and by the kind of its message."""
 
 from mcp.server.runner import ServerRunner, modern_on_notify
 from mcp.shared.inbound import unsupported_protocol_version_rejection
@@ -6,140 +6,177 @@ from mcp.shared.jsonrpc_dispatcher import cancelled_request_id_from_params
 from mcp_types import JSONRPCError, JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
 from starlette.types import Receive, Scope, Send
 
-from ..execution.attempt import current_call
+from ..execution.attempt import current_attempt
+from ..execution.executor import Executor
+from ..hosts.server import HostedServer
+from ..metrics import CallMetrics
 from ..outcomes import OutcomeUnknown, Unavailable
-from ..server.worker import Worker
-from ..sessions.session import STANDALONE
-from . import call_stream, standalone_stream, wire
+from ..sessions.changes import Changes
+from ..settings import Settings
+from . import jsonrpc
+from .admission import Admission, try_later
 from .channel import Channel
 from .exchange import Exchange
-from .inbound import Inbound
-from .listen import Listen
-from .resumed_stream import ResumedStream
-from .traffic import try_later
-from .wire import Refusal
+from .jsonrpc import Refusal
+from .request import HttpRequest
+from .response import respond
+from .session_manager import SessionManager
+from .streams import call, standalone
+from .streams.listen import ListenExchange
+from .streams.reader import StreamReader
+from .timers import SlowCallTimer
 
 MAX_CANCELLED_ID_LENGTH = 1024
 
 
 class Endpoint:
-    worker: Worker | None = None
+    """This is the ASGI app that takes the place of the SDK's own at /mcp, inside the server's auth and middleware.
+
+    It raises `Refusal` for a request that it does not run, and its caller sends that. `sessions` is None in a profile
+    that has none.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        server: HostedServer,
+        executor: Executor,
+        admission: Admission,
+        sessions: SessionManager | None,
+        changes: Changes,
+    ) -> None:
+        self._settings = settings
+        self._session_store = settings.session_store
+        self._server = server
+        self._executor = executor
+        self._admission = admission
+        self._sessions = sessions
+        self._changes = changes
+        self._slow_calls = SlowCallTimer(settings.heartbeat)
+        self._metrics = CallMetrics(server.has_method, server.has_tool)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.worker is None:
-            raise RuntimeError("The app's lifespan is not running: a parent app must enter `app.lifespan()`")
-        inbound = Inbound(self.worker, scope, receive, send)
-        if inbound.should_be_handed_back:
-            raise try_later(inbound.call, 503, "this replica has lost Redis")
+        principal = self._server.principal() if "user" in scope else None
+        request = HttpRequest(scope, receive, send, principal, self._session_store)
+        sessions = self._sessions if request.uses_sessions else None
+        if self._admission.should_hand_back(request):
+            raise try_later(request.attempt, 503, "this replica has lost Redis")
         try:
             if scope["method"] == "POST":
-                await _post(inbound)
-            elif scope["method"] == "GET" and inbound.has_sessions:
-                await _get(inbound)
-            elif scope["method"] == "DELETE" and inbound.has_sessions:
-                await _delete(inbound)
+                await self._post(request, sessions)
+            elif scope["method"] == "GET" and sessions:
+                await self._get(request, sessions)
+            elif scope["method"] == "DELETE" and sessions:
+                await self._delete(request, sessions)
             else:
-                allowed = b"GET, POST, DELETE" if inbound.has_sessions else b"POST"
+                allowed = b"GET, POST, DELETE" if sessions else b"POST"
                 raise Refusal(405, "Method Not Allowed", headers=[(b"allow", allowed)])
         except Unavailable as cause:
             # Redis may have acted on a message all the same, so not 503, which tells nginx that nothing ran.
             # On 502 nginx tries another replica, and on 500 it does not.
-            status = 502 if inbound.should_be_handed_back else 500
+            status = 502 if self._admission.should_hand_back(request) else 500
             error = OutcomeUnknown(cause.cause)
             raise Refusal(status, error.message, code=error.code, data=error.data) from None
 
+    async def _post(self, request: HttpRequest, sessions: SessionManager | None) -> None:
+        if request.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
+            raise Refusal(400, "Content-Type must be application/json")
+        if not (request.accepts.json or request.accepts.sse):
+            raise Refusal(406, "Not Acceptable: Accept must allow application/json or text/event-stream")
+        message = jsonrpc.parse(await request.read_body(), request.is_modern)
+        if isinstance(message, JSONRPCRequest):
+            parts = self._server, self._executor, self._admission, sessions, self._slow_calls, self._metrics
+            try:
+                if request.is_modern and message.method == "subscriptions/listen":
+                    await ListenExchange(request, message, *parts).listen_to(self._changes)
+                else:
+                    await Exchange(request, message, *parts).serve()
+            except Refusal as refusal:
+                refusal.request_id = message.id
+                raise
+        elif isinstance(message, JSONRPCNotification):
+            await self._admission.check_rate(request.attempt, "others")
+            token = current_attempt.set(request.attempt)
+            try:
+                if request.is_modern:
+                    await self._modern_notification(request, message)
+                else:
+                    await self._legacy_notification(request, message, sessions)
+            finally:
+                current_attempt.reset(token)
+        else:
+            await self._client_response(request, message, sessions)
 
-async def _post(inbound: Inbound) -> None:
-    if inbound.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
-        raise Refusal(400, "Content-Type must be application/json")
-    if not (inbound.accepts.json or inbound.accepts.sse):
-        raise Refusal(406, "Not Acceptable: Accept must allow application/json or text/event-stream")
-    inbound.body = await wire.read_body(inbound.receive)
-    message = wire.parse(inbound.body, inbound.modern)
-    if isinstance(message, JSONRPCRequest):
-        is_listen = inbound.modern and message.method == "subscriptions/listen"
+    async def _modern_notification(self, request: HttpRequest, message: JSONRPCNotification) -> None:
+        version = request.header(b"mcp-protocol-version") or ""
+        rejection = unsupported_protocol_version_rejection(version)
+        if rejection:
+            raise Refusal.of(rejection)
+        await respond(request.send, 202)
+        # A gateway may have let this in because of the method in the header.
+        if all(method == message.method for method in request.for_handler().headers.getlist("mcp-method")):
+            on_notify = modern_on_notify(self._server.kernel, self._server.lifespan_state, version)
+            await on_notify(Channel(request), message.method, message.params)
+
+    async def _legacy_notification(
+        self, request: HttpRequest, message: JSONRPCNotification, sessions: SessionManager | None
+    ) -> None:
+        channel = Channel(request)
+        if sessions:
+            session = await sessions.find(request)
+            connection = channel.connect_in(sessions, session)
+            if message.method == "notifications/progress":
+                await sessions.client_requests.route_progress(session.id, message.params or {})
+            elif message.method == "notifications/cancelled":
+                request_id = cancelled_request_id_from_params(message.params)
+                if request_id is not None and len(str(request_id)) <= MAX_CANCELLED_ID_LENGTH:
+                    await sessions.signals.broadcast("cancel", session.id, request_id)
+        else:
+            connection = channel.connect(request.sessionless_client)
+        await respond(request.send, 202)
         try:
-            await (Listen if is_listen else Exchange)(inbound, message).serve()
-        except Refusal as refusal:
-            refusal.request_id = message.id
-            raise
-    elif isinstance(message, JSONRPCNotification):
-        await inbound.take_from_rate_limit("others")
-        inbound.call.may_outlive_record = True
-        token = current_call.set(inbound.call)
-        try:
-            await (_modern_notification if inbound.modern else _legacy_notification)(inbound, message)
+            runner = ServerRunner(self._server.kernel, connection, self._server.lifespan_state)
+            await runner.on_notify(channel, message.method, message.params)
         finally:
-            current_call.reset(token)
-    else:
-        await _answer(inbound, message)
+            await channel.release(connection)
 
+    async def _client_response(
+        self, request: HttpRequest, message: JSONRPCResponse | JSONRPCError, sessions: SessionManager | None
+    ) -> None:
+        """The one response that a handler waits for is never over the rate limit. Any other counts, even if refused."""
+        was_awaited = False
+        try:
+            if sessions:
+                session = await sessions.find(request)
+                was_awaited = await sessions.client_requests.route_answer(session.id, message)
+        except Refusal:
+            await self._admission.check_rate(request.attempt, "others")
+            raise
+        if not was_awaited:
+            await self._admission.check_rate(request.attempt, "others")
+        await respond(request.send, 202)
 
-async def _modern_notification(inbound: Inbound, message: JSONRPCNotification) -> None:
-    version = inbound.header(b"mcp-protocol-version") or ""
-    if rejection := unsupported_protocol_version_rejection(version):
-        raise Refusal.of(rejection)
-    await wire.respond(inbound.send, 202)
-    # A gateway may have let this in because of the method in the header.
-    if all(method == message.method for method in inbound.as_request().headers.getlist("mcp-method")):
-        on_notify = modern_on_notify(inbound.worker.hosted.kernel, inbound.worker.lifespan_state, version)
-        await on_notify(Channel(inbound, None, None, None), message.method, message.params)
+    async def _get(self, request: HttpRequest, sessions: SessionManager) -> None:
+        if not request.accepts.sse:
+            raise Refusal(406, "Not Acceptable: a GET stream needs Accept: text/event-stream")
+        self._admission.check_room_for_stream(request.attempt)
+        await self._admission.check_rate(request.attempt, "others")
+        session = await sessions.find(request)
+        last_event_id = request.header(b"last-event-id") or ""
+        in_call, in_standalone = call.EVENT_ID.fullmatch(last_event_id), standalone.EVENT_ID.fullmatch(last_event_id)
+        stream: StreamReader
+        if in_call:
+            stream = call.ResumedCallStream(request, self._settings, sessions, session, in_call)
+        elif in_standalone or not last_event_id:
+            stream = standalone.StandaloneStream(
+                request, self._settings, sessions, session, self._changes, in_standalone
+            )
+        else:
+            raise Refusal(400, "Last-Event-ID is not the id of an event from this server")
+        await stream.serve(self._admission)
 
-
-async def _legacy_notification(inbound: Inbound, message: JSONRPCNotification) -> None:
-    worker, channel = inbound.worker, Channel(inbound, None, None, None)
-    if inbound.has_sessions:
-        session = await inbound.find_session()
-        connection = channel.join(session)
-        if message.method == "notifications/progress":
-            await worker.questions.route_progress(session.id, message.params or {})
-        elif message.method == "notifications/cancelled":
-            request_id = cancelled_request_id_from_params(message.params)
-            if request_id is not None and len(str(request_id)) <= MAX_CANCELLED_ID_LENGTH:
-                await worker.signals.broadcast("cancel", session.id, request_id)
-    else:
-        connection = channel.alone(inbound.sessionless_facts)
-    await wire.respond(inbound.send, 202)
-    try:
-        runner = ServerRunner(worker.hosted.kernel, connection, worker.lifespan_state)
-        await runner.on_notify(channel, message.method, message.params)
-    finally:
-        await channel.release(connection)
-
-
-async def _answer(inbound: Inbound, message: JSONRPCResponse | JSONRPCError) -> None:
-    """The one answer that a question waits for is never over the rate limit. Any other counts, even if refused."""
-    was_awaited = False
-    try:
-        if inbound.has_sessions:
-            session = await inbound.find_session()
-            was_awaited = await inbound.worker.questions.route_answer(session.id, message)
-    except Refusal:
-        await inbound.take_from_rate_limit("others")
-        raise
-    if not was_awaited:
-        await inbound.take_from_rate_limit("others")
-    await wire.respond(inbound.send, 202)
-
-
-async def _get(inbound: Inbound) -> None:
-    if not inbound.accepts.sse:
-        raise Refusal(406, "Not Acceptable: a GET stream needs Accept: text/event-stream")
-    inbound.worker.traffic.admit_stream(inbound.call)
-    await inbound.take_from_rate_limit("others")
-    session = await inbound.find_session()
-    last_event_id = inbound.header(b"last-event-id") or ""
-    if match := call_stream.EVENT_ID.fullmatch(last_event_id):
-        await ResumedStream(inbound, session, match[1]).serve(match)
-    elif (match := standalone_stream.EVENT_ID.fullmatch(last_event_id)) or not last_event_id:
-        await standalone_stream.StandaloneStream(inbound, session, STANDALONE).serve(match)
-    else:
-        raise Refusal(400, "Last-Event-ID is not the id of an event from this server")
-
-
-async def _delete(inbound: Inbound) -> None:
-    assert inbound.worker.sessions is not None
-    await inbound.take_from_rate_limit("others")
-    session = await inbound.find_session()
-    await inbound.worker.sessions.delete(session.id)
-    await wire.respond(inbound.send, 200)
+    async def _delete(self, request: HttpRequest, sessions: SessionManager) -> None:
+        await self._admission.check_rate(request.attempt, "others")
+        session = await sessions.find(request)
+        await sessions.store.delete(session.id)
+        await respond(request.send, 200)

@@ -1,240 +1,253 @@
-"""One request and its answer, in any profile and either era."""
+"""One JSON-RPC request and its response, in any profile and either era."""
 
 import asyncio
 import contextlib
+import functools
+import logging
 from time import monotonic
 
+import anyio
 from mcp.server.runner import ServerRunner
 from mcp.shared.exceptions import MCPError
 from mcp.shared.inbound import InboundModernRoute
-from mcp_types import JSONRPCRequest
+from mcp.shared.jsonrpc_dispatcher import handler_exception_to_error_data
+from mcp_types import INTERNAL_ERROR, ErrorData, JSONRPCRequest
 from mcp_types.methods import SPEC_CLIENT_METHODS
 
-from ..execution.attempt import current_call
+from .. import metrics
+from ..execution import policy
+from ..execution.attempt import Outcome, current_attempt
+from ..execution.executor import Executor
+from ..execution.idempotency import IdempotencyKey
 from ..hosts import sdk
 from ..hosts.connection import LightConnection
-from ..outcomes import OutcomeUnknown, Unavailable
-from . import lifecycle, modern, wire
-from .answer import Answer, of_failure, of_result
-from .channel import Channel
-from .inbound import Inbound
-from .once import run_once
-from .outbound import current_channel
-from .reply import Pulse, Reply, Vigil, spawn
-from .wire import Refusal
+from ..hosts.server import HostedServer
+from ..outcomes import OUTCOME_UNKNOWN, UNAVAILABLE, Unavailable
+from . import jsonrpc, lifecycle, modern
+from .admission import Admission
+from .channel import Channel, current_channel
+from .jsonrpc import Refusal
+from .request import HttpRequest
+from .response import ResponseWriter
+from .session_manager import SessionManager
+from .timers import DisconnectWatcher, Heartbeat, SlowCallTimer, spawn
 
-_WITHOUT_EFFECTS = frozenset(SPEC_CLIENT_METHODS) - {"tools/call"}
+logger = logging.getLogger(__name__)
+
+_METHODS_WITHOUT_EFFECTS = frozenset(SPEC_CLIENT_METHODS) - {"tools/call"}
+
+
+@functools.cache
+def _cancel_scope_class() -> type[anyio.CancelScope]:
+    """`anyio.CancelScope()` finds the async library anew each time."""
+    return type(anyio.CancelScope())
 
 
 class Exchange:
-    _has_started = False
-    _route: InboundModernRoute | None = None
-    _vigil: Pulse | None = None
-    _tending: "asyncio.Task[None] | None" = None
-    _answering: "asyncio.Task[None] | None" = None
+    """An exchange admits a request, finds its client, has the executor run it in the kernel, and sends one answer.
 
-    def __init__(self, inbound: Inbound, request: JSONRPCRequest) -> None:
-        self.request_id = request.id
-        self.caller = inbound.call.caller
+    While it is slow it sends heartbeats. If a modern client disconnects, the handler is cancelled. A legacy client may
+    come back for the rest, so there the handler runs on. `sessions` is None unless the request uses sessions.
+    """
+
+    _route: InboundModernRoute | None = None  # the SDK's reading of a modern request
+    _heartbeat: Heartbeat | None = None
+    _session_check: "asyncio.Task[None] | None" = None
+    _early_answer: "asyncio.Task[None] | None" = None
+
+    def __init__(
+        self,
+        request: HttpRequest,
+        message: JSONRPCRequest,
+        server: HostedServer,
+        executor: Executor,
+        admission: Admission,
+        sessions: SessionManager | None,
+        slow_calls: SlowCallTimer,
+        call_metrics: metrics.CallMetrics,
+    ) -> None:
+        self.request_id = message.id
+        self.caller = request.attempt.caller
         self.arrived_at = monotonic()
-        self.born_at_ms = inbound.call.deadline - inbound.worker.settings.record_seconds * 1000
-        self._inbound = inbound
-        self._worker = inbound.worker
+        self.born_at = request.attempt.born_at
         self._request = request
-        self._params = params = request.params or {}
-        name = params.get("name") if request.method == "tools/call" else None
+        self._message = message
+        self._server = server
+        self._executor = executor
+        self._admission = admission
+        self._sessions = sessions
+        self._slow_calls = slow_calls
+        self._call_metrics = call_metrics
+        self._params = message.params or {}
+        name = self._params.get("name") if message.method == "tools/call" else None
         self._tool = name if isinstance(name, str) else ""
-        self._reply = Reply(inbound.send, inbound.accepts)
-        self._channel = Channel(inbound, request.id, params, self._reply)
-        self._scope = inbound.worker.new_cancel_scope()
+        self._response = ResponseWriter(request.send, request.accepts)
+        self._channel = Channel(request, message.id, self._params, self._response)
+        self._cancel_scope = _cancel_scope_class()()
 
     async def serve(self) -> None:
-        inbound, traffic = self._inbound, self._worker.traffic
-        traffic.admit_call(inbound.call, is_tied_here=inbound.is_tied_here)
-        traffic.calls.add(self)
+        """Raises `Refusal` only before anything has been sent."""
+        self._admission.admit_call(self, self._request)
         try:
             await self._serve()
         finally:
-            traffic.calls.remove(self)
+            self._admission.release_call(self)
 
     async def _serve(self) -> None:
-        worker = self._worker
-        if self._inbound.modern:
-            self._route, self._facts = modern.classify(self._inbound, self._request)
-        worker.traffic.watch_if_slow(self)
-        call_token, channel_token = current_call.set(self._inbound.call), current_channel.set(self._channel)
-        answer = None
+        if self._request.is_modern:
+            self._route, self._client = modern.classify(self._request, self._message, self._server)
+        self._slow_calls.add(self)
+        attempt_token, channel_token = current_attempt.set(self._request.attempt), current_channel.set(self._channel)
+        outcome = None
         try:
-            with self._scope:
+            with self._cancel_scope:
                 try:
-                    answer = await self._answer()
+                    outcome = await self._execute()
                 except Exception as error:
-                    answer = self._failure(error)
-            if answer and not self._scope.cancel_called:
-                await self._channel.answer(answer.status, answer.member)
-            elif self._answering:
-                await self._answering
+                    outcome = self._outcome_of(error)
+            if outcome and not self._cancel_scope.cancel_called:
+                await self._channel.answer(outcome.status, outcome.body)
+            elif self._early_answer:
+                await self._early_answer
         finally:
-            current_call.reset(call_token)
+            current_attempt.reset(attempt_token)
             current_channel.reset(channel_token)
-            self._leave()
-            outcome = answer.outcome if answer else "cancelled"
-            worker.metrics.record(self._request.method, self._tool, outcome, monotonic() - self.arrived_at)
+            self._clean_up()
+            kind = outcome.kind if outcome else "cancelled"
+            self._call_metrics.record(self._message.method, self._tool, kind, monotonic() - self.arrived_at)
 
-    async def _answer(self) -> Answer:
-        inbound, worker, request = self._inbound, self._worker, self._request
-        if not worker.ready.is_set():
-            await worker.wait_until_ready()
-        if worker.rate_limit:
-            await inbound.take_from_rate_limit("requests")
+    async def _execute(self) -> Outcome:
+        request, server = self._request, self._server
+        if not self._admission.ready.is_set():
+            await self._admission.wait_until_ready()
+        await self._admission.check_rate(request.attempt, "requests")
         if self._route:
-            if self._tool and modern.may_declare_headers(inbound, self._tool):
-                await modern.check_param_headers(inbound, request, self._route)
-            connection = self._channel.alone(self._facts)
-        elif worker.sessions is None:
-            connection = self._channel.alone(inbound.sessionless_facts)
+            if self._tool and modern.may_declare_headers(server, self._tool):
+                await modern.check_param_headers(request, self._message, self._route, server)
+            connection = self._channel.connect(self._client)
+        elif self._sessions:
+            connection = await self._join_session(self._sessions)
         else:
-            connection = await self._join_session()
+            connection = self._channel.connect(request.sessionless_client)
+        key = self._idempotency_key()
+        return await self._executor.run(request.attempt, self._policy(key), lambda: self._dispatch(connection), key)
 
-        call = inbound.call
-        if request.method in _WITHOUT_EFFECTS:
-            call.may_rerun, call.is_journaled = True, call.may_be_retried
-            return await self._run(connection)
-        is_keyed = b"idempotency-key" in inbound.headers
-        call.may_rerun = bool(self._tool) and worker.hosted.may_rerun(self._tool)
-        if is_keyed or call.may_be_retried:
-            if inbound.is_tied_here:
-                call.may_rerun = False  # the session's state is in memory, which keeps no record of writes
-            call.is_journaled = call.may_rerun
-        if is_keyed or (call.may_be_retried and worker.claims and not call.may_rerun):
-            return await run_once(inbound, request, lambda: self._run(connection))
-        return await self._run(connection)
-
-    async def _join_session(self) -> LightConnection:
-        inbound, sessions = self._inbound, self._worker.sessions
-        assert sessions is not None
-        if self._request.method == "initialize":
-            if self._reply.has_begun:
+    async def _join_session(self, sessions: SessionManager) -> LightConnection:
+        if self._message.method == "initialize":
+            if self._response.has_begun:
                 raise Unavailable("Redis was too slow to start a session")
             id = lifecycle.new_session_id()
-            self._reply.headers = inbound.session_headers(id)  # now, since a heartbeat may send them
-            return self._channel.join(await lifecycle.begin(inbound, sessions, id, self._params))
-        session = await inbound.find_session()
-        self._reply.headers = inbound.session_headers(session.id)
-        connection = self._channel.join(session)
-        self._worker.traffic.session_calls.setdefault(session.id, set()).add(self)
-        if self._worker.cancellations.may_apply_to(session.id, self):
-            await self._worker.cancellations.apply_to(session.id, self)
+            self._response.headers = sessions.headers_for(id)  # now, since a heartbeat may send them
+            return self._channel.connect_in(sessions, await lifecycle.begin(sessions, self._request, id, self._params))
+        session = await sessions.find(self._request)
+        self._response.headers = sessions.headers_for(session.id)
+        connection = self._channel.connect_in(sessions, session)
+        await sessions.cancellations.add(session.id, self)
         return connection
 
-    async def _run(self, connection: LightConnection) -> Answer:
-        call, replays = self._inbound.call, self._worker.replays
-        try:
-            # A tool's replay starts now. That of any other method starts if it uses state, so it needs no Redis.
-            if replays and self._tool and call.is_journaled:
-                if replay := replays.of(call):
-                    await replay.begin()
-                replays.add(call)
-            answer = await self._dispatch(connection)
-            if call.replay and answer.outcome != "unknown":
-                await call.replay.close()
-            return answer
-        except OutcomeUnknown as error:
-            return self._failure(error)
-        finally:
-            if replays and self._scope.cancel_called:
-                replays.remove_at_deadline(call)
-            elif replays:
-                replays.remove(call)
-            await self._channel.release(connection)
-
-    async def _dispatch(self, connection: LightConnection) -> Answer:
-        worker, channel, method = self._worker, self._channel, self._request.method
-        runner = ServerRunner(worker.hosted.kernel, connection, worker.lifespan_state)
-        self._has_started = True
-        if not self._inbound.call.may_rerun:
-            self._inbound.call.effects += 1  # the tool itself
-        try:
-            if channel.session and worker.sessions and method in lifecycle.METHODS:
-                return of_result(await lifecycle.run(worker.sessions, runner, channel, method, self._request.params))
-            return of_result(await sdk.on_request(runner, channel, method, self._request.params))
-        except Exception as error:
-            return self._failure(error)
-
-    def _failure(self, cause: Exception) -> Answer:
-        if isinstance(cause, Refusal) or self._request.method == "initialize":  # these name no session
-            self._reply.headers = cause.headers if isinstance(cause, Refusal) else ()
-        route = self._route
-        return of_failure(
-            cause, self._inbound.call, lambda error: modern.status_of(error, self._request, route) if route else 200
+    def _idempotency_key(self) -> IdempotencyKey | None:
+        request, server, method = self._request, self._server, self._message.method
+        text = request.header(b"idempotency-key")
+        if text is None or method in _METHODS_WITHOUT_EFFECTS:
+            return None
+        is_from_one_user = bool(request.principal) and server.principal_is_one_user()
+        return IdempotencyKey(
+            text, request.principal, server.key_scope(), is_from_one_user, method, self._params, request.is_modern
         )
 
-    def watch(self) -> None:
-        self._vigil = Vigil(self._inbound.receive, self._worker.settings.heartbeat, self._beat, self._client_left)
+    def _policy(self, key: IdempotencyKey | None) -> policy.Policy:
+        if self._message.method in _METHODS_WITHOUT_EFFECTS:
+            return policy.WITHOUT_EFFECTS
+        if self._request.is_pinned and (key or self._request.attempt.may_be_retried):
+            return policy.AT_MOST_ONCE  # the session's values are in memory, which keeps no journal
+        return policy.REPLAYABLE if self._tool and self._server.may_rerun(self._tool) else policy.AT_MOST_ONCE
 
-    def cancel(self, error: MCPError) -> None:
-        self._stop(wire.error_member(error.error))
+    async def _dispatch(self, connection: LightConnection) -> Outcome:
+        """Runs the request in the SDK's kernel."""
+        channel, method, params = self._channel, self._message.method, self._message.params
+        runner = ServerRunner(self._server.kernel, connection, self._server.lifespan_state)
+        try:
+            if self._sessions and method in lifecycle.METHODS:
+                result = await lifecycle.run(self._sessions.store, runner, channel, method, params)
+            else:
+                result = await sdk.on_request(runner, channel, method, params)
+            return Outcome("tool_error" if result.get("isError") is True else "ok", 200, jsonrpc.result_member(result))
+        except Exception as error:
+            return self._outcome_of(error)
+        finally:
+            await channel.release(connection)
 
-    def _stop(self, member: bytes, status: int = 200) -> None:
-        """Answers at once, since a sync tool cannot be interrupted."""
-        if not self._scope.cancel_called:
-            self._scope.cancel()
-            self._channel.cancel_requested.set()
-            self._answering = spawn(self._channel.answer(status, member))
+    def _outcome_of(self, cause: Exception) -> Outcome:
+        attempt = self._request.attempt
+        if isinstance(cause, Refusal):
+            self._response.headers = cause.headers
+            if attempt.was_tried:
+                cause.error.data = cause.error.data or {"outcome": "unknown"}
+            metrics.refusals.labels(cause.status).inc()
+            return Outcome("error", cause.status, jsonrpc.error_member(cause.error))
+        if self._message.method == "initialize":
+            self._response.headers = ()  # there is no session to name
+        error = handler_exception_to_error_data(attempt.fail(cause) if isinstance(cause, Unavailable) else cause)
+        if error is None:
+            logger.error("A handler raised", exc_info=cause)
+            error = ErrorData(code=INTERNAL_ERROR, message="Internal server error")
+        status = modern.status_of(error, self._message, self._route) if self._route else 200
+        if error.code == OUTCOME_UNKNOWN:
+            return Outcome("unknown", status, jsonrpc.error_member(error))
+        return Outcome("unavailable" if error.code == UNAVAILABLE else "error", status, jsonrpc.error_member(error))
 
-    def _client_left(self) -> None:
-        was_open, self._reply.is_open = self._reply.is_open, False
-        if was_open and self._inbound.modern:
-            self._scope.cancel()
-            self._channel.cancel_requested.set()
+    def _clean_up(self) -> None:
+        self._channel.close()
+        self._slow_calls.discard(self)
+        if self._heartbeat:
+            self._heartbeat.stop()
+            self._heartbeat = None
+        if self._sessions and self._channel.session:
+            self._sessions.cancellations.remove(self._channel.session.id, self)
+
+    # The rest happens beside the handler: stopping it, and the heartbeats of a slow call.
 
     @property
     def is_abandoned(self) -> bool:
-        """Waiting for an answer from a client that has left, and may never come back."""
-        return not self._reply.is_open and self._channel.open_questions > 0
+        return not self._response.is_open and self._channel.open_client_requests > 0
 
-    def _is_better_off_elsewhere(self) -> bool:
-        """Whether it is held up by this worker's lost Redis, and another replica could still take it."""
-        call = self._inbound.call
-        if self._reply.has_begun or not self._inbound.should_be_handed_back:
-            return False
-        return not self._has_started or (call.may_rerun and not (self._tool and call.journal.is_empty))
+    def cancel(self, error: MCPError) -> None:
+        self._stop_and_answer(200, jsonrpc.error_member(error.error))
 
-    def _beat(self) -> None:
-        if self._is_better_off_elsewhere():  # a heartbeat would tie it to this replica
-            # nginx takes 503 to mean that nothing ran, and 502 that something may have.
-            error = self._inbound.call.verdict_on(Unavailable("this replica has lost Redis"))
-            self._stop(wire.error_member(error.error), 502 if self._has_started else 503)
+    def _stop_and_answer(self, status: int, member: bytes) -> None:
+        """Answers at once, since a sync tool cannot be interrupted."""
+        if not self._cancel_scope.cancel_called:
+            self._cancel_handler()
+            self._early_answer = spawn(self._channel.answer(status, member))
+
+    def _cancel_handler(self) -> None:
+        self._cancel_scope.cancel()
+        self._channel.cancel_requested.set()
+
+    def start_heartbeat(self, interval: float) -> None:
+        self._heartbeat = DisconnectWatcher(interval, self._on_beat, self._request.receive, self._on_disconnect)
+
+    def _on_disconnect(self) -> None:
+        was_open, self._response.is_open = self._response.is_open, False
+        if was_open and self._request.is_modern:
+            self._cancel_handler()
+
+    def _on_beat(self) -> None:
+        attempt = self._request.attempt
+        if not self._response.has_begun and self._admission.should_hand_back(self._request) and attempt.could_move:
+            # A heartbeat would tie the call to this replica. To nginx, 503 means that nothing ran, and 502 that
+            # something may have.
+            error = attempt.verdict_on(Unavailable("this replica has lost Redis"))
+            self._stop_and_answer(502 if attempt.has_started else 503, jsonrpc.error_member(error.error))
             return
         if self.is_abandoned:
-            self._worker.traffic.abandoned[self] = None
+            self._admission.note_abandoned(self)
         spawn(self._channel.heartbeat())
-        if self._tending is None or self._tending.done():
-            self._tending = spawn(self._tend())
+        if self._channel.session and (self._session_check is None or self._session_check.done()):
+            self._session_check = spawn(self._check_session(self._channel.session.id))
 
-    async def _tend(self) -> None:
-        """Keeps a long call's record and session alive."""
-        worker, channel, call = self._worker, self._channel, self._inbound.call
+    async def _check_session(self, id: str) -> None:
+        """A slow call keeps its session alive, unless its client has left."""
+        assert self._sessions is not None
         with contextlib.suppress(Unavailable):
-            if worker.claims:
-                await worker.claims.renew(call)
-            if worker.sessions and channel.session:
-                id, owner = channel.session.id, self._inbound.principal
-                if not await worker.sessions.find(id, owner, is_activity=not self.is_abandoned):
-                    worker.traffic.on_end(id)
-
-    def _leave(self) -> None:
-        traffic = self._worker.traffic
-        # A cancelled call may be replayed, so what its threads still write must stay within its record.
-        self._inbound.call.may_outlive_record = not (self._inbound.call.may_rerun and self._scope.cancel_called)
-        traffic.abandoned.pop(self, None)
-        self._channel.close()
-        traffic.unwatched.discard(self)
-        if self._vigil:
-            self._vigil.stop()
-            self._vigil = None
-        if (session := self._channel.session) and (calls := traffic.session_calls.get(session.id)):
-            calls.discard(self)
-            self._worker.cancellations.note_finished(session.id, self.request_id)
-            if not calls:
-                del traffic.session_calls[session.id]
+            await self._sessions.check_alive(id, self._request.principal, is_activity=not self.is_abandoned)

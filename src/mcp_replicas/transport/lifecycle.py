@@ -18,13 +18,16 @@ from mcp_types import (
 )
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
-from ..hosts import connection, sdk
+from ..hosts import sdk
+from ..hosts.connection import client_of_handshake
+from ..hosts.server import HostedServer
 from ..outcomes import Unavailable
 from ..sessions.session import MAX_SUBSCRIPTIONS, MAX_URI_LENGTH, Session, Sessions, SubscriptionRefusal
-from . import wire
+from . import jsonrpc
+from .admission import try_later
 from .channel import Channel
-from .inbound import Inbound
-from .traffic import try_later
+from .request import HttpRequest
+from .session_manager import SessionManager
 
 MAX_HANDSHAKE_BYTES = 64 * 2**10
 _NO_ROOM = "there is no room in this caller's share of sessions (MCP_REPLICAS_MAX_SESSIONS)"
@@ -37,68 +40,69 @@ _RECORDED: dict[str, type[RequestParams]] = {
 METHODS = frozenset({"initialize", *_RECORDED})
 
 
-def install_handlers(hosted: sdk.Hosted) -> None:
-    """So that the kernel validates and advertises these. What they ask for is done by `run`."""
+def install_handlers(server: HostedServer) -> None:
+    """Adds empty handlers, so that the kernel validates and advertises these methods. `run` does what they ask for."""
 
     async def accept(*_: Any) -> EmptyResult:
         return EmptyResult()
 
     for method, params_type in _RECORDED.items():
-        if hosted.kernel.get_request_handler(method) is None and (hosted.bus or method == "logging/setLevel"):
-            hosted.kernel.add_request_handler(method, params_type, accept)
+        if server.kernel.get_request_handler(method) is None and (server.bus or method == "logging/setLevel"):
+            server.kernel.add_request_handler(method, params_type, accept)
 
 
 def new_session_id() -> str:
     return secrets.token_hex(16)
 
 
-async def begin(inbound: Inbound, sessions: Sessions, id: str, params: Mapping[str, Any]) -> Session:
-    """Before the kernel runs `initialize`, since its middleware may already keep state in the session."""
-    if inbound.header(b"mcp-session-id"):
-        await inbound.find_session()
+async def begin(sessions: SessionManager, request: HttpRequest, id: str, params: Mapping[str, Any]) -> Session:
+    """Creates the session before the kernel runs `initialize`, since middleware may already keep state in it."""
+    if request.header(b"mcp-session-id"):
+        await sessions.find(request)
     requested = params.get("protocolVersion")
     version = requested if requested in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION
-    handshake = wire.encode((version, params))
+    handshake = jsonrpc.encode((version, params))
     if len(handshake) > MAX_HANDSHAKE_BYTES:
-        raise wire.Refusal(400, f"The params of initialize are larger than {MAX_HANDSHAKE_BYTES // 2**10} KiB")
-    connection.of_handshake(handshake)  # refuses bad params before anything is stored
-    session = await sessions.create(id, inbound.principal, inbound.call.caller, handshake)
+        raise jsonrpc.Refusal(400, f"The params of initialize are larger than {MAX_HANDSHAKE_BYTES // 2**10} KiB")
+    client_of_handshake(handshake)  # refuses bad params before anything is stored
+    session = await sessions.store.create(id, request.principal, request.attempt.caller, handshake)
     if session is None:
-        raise try_later(inbound.call, 503, _NO_ROOM)
-    inbound.call.session = session.state
+        raise try_later(request.attempt, 503, _NO_ROOM)
+    request.attempt.session_state = session.state
     return session
 
 
 async def run(
-    sessions: Sessions, runner: ServerRunner[Any], channel: Channel, method: str, params: Mapping[str, Any] | None
+    store: Sessions, runner: ServerRunner[Any], channel: Channel, method: str, params: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """The server's handler and middleware decide; the session's record follows."""
     assert channel.session is not None
     id = channel.session.id
     if method != "initialize":
         result = await sdk.on_request(runner, channel, method, params)
-        await _record(sessions, id, method, params or {})
+        await _record(store, id, method, params or {})
         return result
     runner.init_options = runner.server.create_initialization_options(NotificationOptions(True, True, True))
     try:
         result = await sdk.on_request(runner, channel, method, params)
     except Exception:
         with contextlib.suppress(Unavailable):  # it will expire
-            await sessions.delete(id)
+            await store.delete(id)
         raise
-    if kept := channel.session.connection:  # the kernel parsed a copy of its own, which is most of an idle session
-        kept.learn(channel.session.facts)
+    if channel.session.connection:
+        # The kernel has parsed the handshake again. The cached copy is shared, and saves most of a session's memory.
+        channel.session.connection.set_client(channel.session.client)
     return result
 
 
-async def _record(sessions: Sessions, id: str, method: str, params: Mapping[str, Any]) -> None:
+async def _record(store: Sessions, id: str, method: str, params: Mapping[str, Any]) -> None:
     request = _RECORDED[method].model_validate(params)
     if isinstance(request, SetLevelRequestParams):
-        await sessions.set_log_level(id, request.level)
+        await store.set_log_level(id, request.level)
         return
     if len(params["uri"]) > MAX_URI_LENGTH:
         raise MCPError(INVALID_PARAMS, f"A subscribed URI may have at most {MAX_URI_LENGTH} characters")
-    refusal = await sessions.set_subscribed(id, params["uri"], method == "resources/subscribe")
+    refusal = await store.set_subscribed(id, params["uri"], method == "resources/subscribe")
     if refusal is SubscriptionRefusal.NO_ROOM:
         raise Unavailable(_NO_ROOM)
     if refusal is SubscriptionRefusal.TOO_MANY:

@@ -25,9 +25,10 @@ from mcp_types import (
 from pydantic_core import from_json, to_json
 
 from ..hosts import sdk
-from ..hosts.connection import CACHED_BYTES, Facts
-from .inbound import Inbound
-from .wire import Refusal
+from ..hosts.connection import CACHED_BYTES, ClientDetails
+from ..hosts.server import HostedServer
+from .jsonrpc import Refusal
+from .request import HttpRequest
 
 _ROUTING = ("mcp-protocol-version", "mcp-method", "mcp-name")
 _ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
@@ -37,26 +38,28 @@ _MAX_SCHEMAS = 10_000
 _schemas_without_headers: dict[int, Any] = {}
 
 
-def classify(inbound: Inbound, request: JSONRPCRequest) -> tuple[InboundModernRoute, Facts]:
-    """The SDK's verdict depends on a few values that most requests share, so it is remembered by them."""
-    headers, params = inbound.headers, request.params or {}
-    if len(headers) != len(inbound.scope["headers"]) and (
-        name := find_duplicated_routing_header(inbound.as_request().headers.items())
-    ):
-        raise Refusal(400, f"{name} header appears more than once", code=HEADER_MISMATCH)
-    name_param = NAME_BEARING_METHODS.get(request.method)
-    if name_param is None and (declared := inbound.worker.hosted.kernel.get_method(request.method)):
+def classify(
+    request: HttpRequest, message: JSONRPCRequest, server: HostedServer
+) -> tuple[InboundModernRoute, ClientDetails]:
+    """Runs the SDK's checks, and raises `Refusal`. Most requests agree in all that those read, so there is a cache."""
+    headers, params = request.headers, message.params or {}
+    if len(headers) != len(request.scope["headers"]):  # some header is repeated
+        name = find_duplicated_routing_header(request.for_handler().headers.items())
+        if name:
+            raise Refusal(400, f"{name} header appears more than once", code=HEADER_MISMATCH)
+    name_param = NAME_BEARING_METHODS.get(message.method)
+    if name_param is None and (declared := server.kernel.get_method(message.method)):
         name_param = declared.name_param
     meta = params.get("_meta")
     envelope = {key: meta[key] for key in _ENVELOPE if key in meta} if type(meta) is dict else None
-    essence = to_json((request.method, name_param, params.get(name_param or ""), envelope))
-    judge = _judge if len(essence) < CACHED_BYTES else _judge.__wrapped__
-    return judge(essence, inbound.version, headers.get(b"mcp-method"), headers.get(b"mcp-name"))
+    checked_parts = to_json((message.method, name_param, params.get(name_param or ""), envelope))
+    run_checks = _classify if len(checked_parts) < CACHED_BYTES else _classify.__wrapped__
+    return run_checks(checked_parts, request.version, headers.get(b"mcp-method"), headers.get(b"mcp-name"))
 
 
 @functools.lru_cache(maxsize=1024)
-def _judge(essence: bytes, *headers: bytes | None) -> tuple[InboundModernRoute, Facts]:
-    method, name_param, name, envelope = from_json(essence)
+def _classify(checked_parts: bytes, *headers: bytes | None) -> tuple[InboundModernRoute, ClientDetails]:
+    method, name_param, name, envelope = from_json(checked_parts)
     present = {key: value.decode("latin-1") for key, value in zip(_ROUTING, headers, strict=True) if value is not None}
     route = classify_inbound_request(
         {"method": method, "params": {name_param: name, "_meta": envelope}},
@@ -66,12 +69,12 @@ def _judge(essence: bytes, *headers: bytes | None) -> tuple[InboundModernRoute, 
     if isinstance(route, InboundLadderRejection):
         raise Refusal.of(route)
     parsed = Connection.from_envelope(route.protocol_version, route.client_info, route.client_capabilities)
-    return route, Facts(parsed.protocol_version, parsed.client_params, parsed.client_capabilities)
+    return route, ClientDetails(parsed.protocol_version, parsed.client_params, parsed.client_capabilities)
 
 
-def may_declare_headers(inbound: Inbound, tool: str) -> bool:
+def may_declare_headers(server: HostedServer, tool: str) -> bool:
     """The SDK walks a tool's whole schema on each call. Few declare `Mcp-Param-*` headers, so remember that."""
-    lookup = inbound.worker.hosted.kernel.get_tool_input_schema
+    lookup = server.kernel.get_tool_input_schema
     try:
         schema = lookup(tool) if lookup else None
     except Exception:
@@ -86,14 +89,17 @@ def may_declare_headers(inbound: Inbound, tool: str) -> bool:
     return False
 
 
-async def check_param_headers(inbound: Inbound, request: JSONRPCRequest, route: InboundModernRoute) -> None:
-    worker = inbound.worker
-    if rejection := await sdk.param_header_rejection(
-        worker.hosted.kernel, inbound.as_request(), request, route, worker.lifespan_state
-    ):
+async def check_param_headers(
+    request: HttpRequest, message: JSONRPCRequest, route: InboundModernRoute, server: HostedServer
+) -> None:
+    rejection = await sdk.param_header_rejection(
+        server.kernel, request.for_handler(), message, route, server.lifespan_state
+    )
+    if rejection:
         raise Refusal.of(rejection)
 
 
-def status_of(error: ErrorData, request: JSONRPCRequest, route: InboundModernRoute) -> int:
-    is_handlers = sdk.is_handler_error(JSONRPCError(jsonrpc="2.0", id=request.id, error=error), request, route)
-    return 200 if is_handlers else ERROR_CODE_HTTP_STATUS.get(error.code, 200)
+def status_of(error: ErrorData, message: JSONRPCRequest, route: InboundModernRoute) -> int:
+    """A handler's own error has status 200, and one of the protocol has the status that goes with its code."""
+    is_from_handler = sdk.is_handler_error(JSONRPCError(jsonrpc="2.0", id=message.id, error=error), message, route)
+    return 200 if is_from_handler else ERROR_CODE_HTTP_STATUS.get(error.code, 200)

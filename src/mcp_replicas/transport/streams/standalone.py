@@ -6,16 +6,28 @@ from collections.abc import Collection
 
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 
-from ..sessions.changes import LIST_CHANGES, MAX_BACKLOG, Position, as_notification, format_position, parse_position
-from ..sessions.session import ENTRY_OVERHEAD, STANDALONE
-from .reply import frame, priming_frame
-from .stream_reader import StreamReader
+from ...sessions.changes import (
+    LIST_CHANGES,
+    MAX_BACKLOG,
+    Changes,
+    Position,
+    as_notification,
+    format_position,
+    parse_position,
+)
+from ...sessions.session import ENTRY_OVERHEAD, STANDALONE, Session
+from ...settings import Settings
+from ..request import HttpRequest
+from ..response import priming_event, sse_event
+from ..session_manager import SessionManager
+from .reader import StreamReader
 
+# The offset in the session's log, and then the position among the changes.
 EVENT_ID = re.compile(STANDALONE + r"\.(\d{1,15})\.(\d{1,15}-\d{1,15})", re.ASCII)
 
 
 class StandaloneStream(StreamReader):
-    """Follows the session's log and the deployment's changes, so an event's id holds a place in both.
+    """This follows the session's log and the deployment's changes, so an event's id holds a place in both.
 
     A legacy client does not refetch when its stream ends. So if it has missed anything, it is told that everything has
     changed. Until the last of those notifications, ids hold a position that no log has, and a client that resumes
@@ -29,12 +41,25 @@ class StandaloneStream(StreamReader):
     _is_busy = True  # reading or sending, so that `_subscriptions` or `_position` may be about to change
     _sent_id = ""
 
-    async def _follow(self, last_event: re.Match[str] | None) -> None:
-        changes = self._worker.changes
+    def __init__(
+        self,
+        request: HttpRequest,
+        settings: Settings,
+        sessions: SessionManager,
+        session: Session,
+        changes: Changes,
+        last_event: re.Match[str] | None,
+    ) -> None:
+        super().__init__(request, settings, sessions, session, STANDALONE)
+        self._changes = changes
+        self._last_event = last_event
+
+    async def _follow(self) -> None:
+        changes = self._changes
         self._position = changes.position
         changes.listeners.add(self)
         try:
-            await self._catch_up(last_event)
+            await self._catch_up(self._last_event)
             while not self._is_ending and await self._send_news():
                 if not (self._has_changes or self._has_missed):
                     self._is_busy = False
@@ -43,49 +68,51 @@ class StandaloneStream(StreamReader):
         finally:
             changes.listeners.remove(self)
         if self._is_ending:
-            await self._hand_over()
+            await self._save_position()
 
     async def _catch_up(self, last_event: re.Match[str] | None) -> None:
-        self._offset, position = await self._sessions.attach(self._session.id, STANDALONE, self._name)
+        self._offset, position = await self._sessions.store.attach(self._session.id, STANDALONE, self._name)
         if last_event:
             self._offset, position = int(last_event[1]), last_event[2]
-        if position and await self._worker.changes.can_resume_from(parse_position(position)):
+        if position and await self._changes.can_resume_from(parse_position(position)):
             self._position, self._has_changes = parse_position(position), True
         elif position:
             self.missed()
-        await self._reply.write(priming_frame(self._next_id(), self._session.facts.version) or b": ping\n\n")
+        await self._response.write(priming_event(self._next_id(), self._session.client.version) or b": ping\n\n")
 
-    async def _hand_over(self) -> None:
+    async def _save_position(self) -> None:
         """Saves the position, which moves on with every unwanted change, for the client's next stream."""
         sent_id, id = self._sent_id, self._next_id()
         if id != sent_id:
-            await self._reply.write(priming_frame(id, self._session.facts.version))
+            await self._response.write(priming_event(id, self._session.client.version))
         # An older client has no event id until its first event.
-        await self._sessions.park(self._session.id, self._name, format_position(self._resume_position()))
+        await self._sessions.store.park(self._session.id, self._name, format_position(self._resume_position()))
 
     def hear(self, position: Position, change: ServerEvent) -> None:
         is_wanted = not isinstance(change, ResourceUpdated) or change.uri in self._subscriptions
-        if is_wanted or self._is_busy or self._is_stale or self._has_changes:
+        if is_wanted or self._is_busy or self._may_have_more or self._has_changes:
             self._has_changes = True
-            self._stir()
+            self._interrupt_sleep()
         elif position > self._position:  # a resumed stream may be ahead of this worker
             self._position = position
 
     def missed(self) -> None:
         self._has_missed = True
-        self._stir()
+        self._interrupt_sleep()
 
     async def _send_news(self) -> bool:
         """Returns whether the stream goes on."""
-        while self._is_stale:
+        while self._may_have_more:
             page = await self._read()
             if page is None:
                 return False
             self._subscriptions = page.subscriptions
-            if self._offset + sum(len(event.payload) + ENTRY_OVERHEAD for event in page.events) < page.written:
+            bytes_read = sum(len(event.payload) + ENTRY_OVERHEAD for event in page.events)
+            if self._offset + bytes_read < page.written:  # the log has dropped some events
                 self.missed()
-            for self._offset, payload, _ in page.events:
-                await self._send(payload)
+            for event in page.events:
+                self._offset = event.offset
+                await self._send(event.payload)
             self._offset = page.written
         if self._has_missed:
             await self._send_everything()
@@ -94,26 +121,27 @@ class StandaloneStream(StreamReader):
         return True
 
     async def _send_changes(self) -> None:
-        changes = self._worker.changes
+        changes = self._changes
         self._has_changes = False
         end = max(self._position, changes.position)
         wanted = changes.history.after(self._position, self._subscriptions, MAX_BACKLOG)
         if wanted is None:
             self.missed()
             return
-        for self._position, change in wanted:
+        for position, change in wanted:
+            self._position = position
             await self._send(as_notification(change))
         self._position = end
 
     async def _send_everything(self) -> None:
         everything = [*LIST_CHANGES, *map(ResourceUpdated, self._subscriptions)]
-        self._position, self._has_missed = self._worker.changes.position, False
+        self._position, self._has_missed = self._changes.position, False
         for change in everything[:-1]:
-            await self._reply.write(frame(as_notification(change), self._id_at(_unknown_position())))
+            await self._response.write(sse_event(as_notification(change), self._id_at(_unknown_position())))
         await self._send(as_notification(everything[-1]))
 
     async def _send(self, payload: bytes) -> None:
-        await self._reply.write(frame(payload, self._next_id()))
+        await self._response.write(sse_event(payload, self._next_id()))
 
     def _next_id(self) -> str:
         self._sent_id = self._id_at(self._resume_position())

@@ -1,8 +1,7 @@
-"""JSON-RPC over HTTP: reading a message, and framing an answer."""
+"""Reading and writing JSON-RPC messages, and the error that refuses one."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from mcp.shared.exceptions import MCPError
@@ -19,12 +18,8 @@ from mcp_types import (
 )
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json, to_jsonable_python
-from starlette.types import Receive, Send
 
-from .. import metrics
 from ..hosts import sdk
-
-MAX_BODY_BYTES = 4 * 2**20
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -33,7 +28,7 @@ _validate_request = JSONRPCRequest.__pydantic_validator__.validate_python
 
 
 class Refusal(MCPError):
-    """A request that was not run, with its HTTP status."""
+    """A refusal is the JSON-RPC error for a request that was not run, with the HTTP status and headers to send."""
 
     def __init__(
         self,
@@ -54,45 +49,6 @@ class Refusal(MCPError):
     def of(cls, rejection: InboundLadderRejection) -> "Refusal":
         status = ERROR_CODE_HTTP_STATUS[rejection.code]
         return cls(status, rejection.message, code=rejection.code, data=rejection.data)
-
-    def count(self) -> int:
-        """Returns the status."""
-        metrics.refusals.labels(self.status).inc()
-        return self.status
-
-    async def send(self, send: Send) -> None:
-        await respond(send, self.count(), response(self.request_id, error_member(self.error)), self.headers)
-
-
-class Accepts(NamedTuple):
-    json: bool
-    sse: bool
-
-
-@functools.lru_cache(maxsize=64)
-def accepts(header: bytes | None) -> Accepts:
-    quality = {}
-    for item in (header or b"*/*").lower().replace(b" ", b"").split(b","):
-        media_type, *parameters = item.split(b";")
-        quality[media_type] = not any(p.startswith(b"q=") and not p[2:].strip(b"0.") for p in parameters)
-
-    def allows(*most_specific_first: bytes) -> bool:
-        return next((quality[name] for name in (*most_specific_first, b"*/*") if name in quality), False)
-
-    return Accepts(allows(b"application/json", b"application/*"), allows(b"text/event-stream", b"text/*"))
-
-
-async def read_body(receive: Receive) -> bytes:
-    chunks, size = [], 0
-    while True:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise Refusal(400, "The request ended before its body")
-        chunks.append(chunk := message.get("body", b""))
-        if (size := size + len(chunk)) > MAX_BODY_BYTES:
-            raise Refusal(413, f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB")
-        if not message.get("more_body"):
-            return b"".join(chunks)
 
 
 def parse(body: bytes, modern: bool) -> JSONRPCMessage:
@@ -122,7 +78,7 @@ def _other_than_request(decoded: Any, body: bytes, modern: bool) -> JSONRPCMessa
 
 
 def result_member(result: Any) -> bytes:
-    """A response without its id, so that it can be stored and then answer another request."""
+    """A *member* is a response without its id, so that it can be stored and then answer another request."""
     return b'"result":' + encode(result)
 
 
@@ -137,13 +93,3 @@ def response(request_id: RequestId | None, member: bytes) -> bytes:
 def outgoing(method: str, params: Any, **more: RequestId) -> bytes:
     """A notification, or with `id`, a request."""
     return encode({"jsonrpc": "2.0", **more, "method": method} | ({} if params is None else {"params": dict(params)}))
-
-
-async def respond(
-    send: Send, status: int, body: bytes = b"", headers: Headers = (), media_type: bytes = b"application/json"
-) -> None:
-    head = [(b"content-length", b"%d" % len(body)), *headers]
-    if body:
-        head.append((b"content-type", media_type))
-    await send({"type": "http.response.start", "status": status, "headers": head})
-    await send({"type": "http.response.body", "body": body})

@@ -14,45 +14,48 @@ from mcp_types import (
 )
 from starlette.requests import Request
 
-from ..hosts import sdk
-from ..sessions.changes import MAX_BACKLOG, Position
-from . import wire
-from .exchange import Exchange
-from .reply import Pulse, spawn
+from ...execution import policy
+from ...execution.idempotency import IdempotencyKey
+from ...hosts import sdk
+from ...sessions.changes import MAX_BACKLOG, Changes, Position
+from .. import jsonrpc
+from ..exchange import Exchange
+from ..timers import Heartbeat, spawn
 
 
-class Listen(Exchange):
-    async def serve(self) -> None:
-        traffic, changes = self._worker.traffic, self._worker.changes
-        if not self._inbound.accepts.sse:
-            raise wire.Refusal(406, "subscriptions/listen needs Accept: text/event-stream")
-        traffic.admit_stream(self._inbound.call)
-        self._inbound.call.may_outlive_record = True
-        traffic.streams.add(self)
+class ListenExchange(Exchange):
+    """This exchange stays open, so it counts as a stream and not as a call. It ends if its worker misses a change."""
+
+    async def listen_to(self, changes: Changes) -> None:
+        if not self._request.accepts.sse:
+            raise jsonrpc.Refusal(406, "subscriptions/listen needs Accept: text/event-stream")
+        self._admission.check_room_for_stream(self._request.attempt)
+        self._admission.streams.add(self)
         changes.listeners.add(self)
         try:
             await self._serve()
         finally:
-            traffic.streams.remove(self)
+            self._admission.streams.remove(self)
             changes.listeners.remove(self)
 
-    def watch(self) -> None:
-        """There may be thousands, so each sheds its request, and looks for a disconnect only at a heartbeat."""
-        if self._reply.has_begun:
-            self._inbound.body, self._inbound.headers = b"", {}
-        self._vigil = Pulse(self._worker.settings.heartbeat, self._beat)
+    def _policy(self, key: IdempotencyKey | None) -> policy.Policy:
+        return policy.SUBSCRIPTION
 
-    def _beat(self) -> None:
-        spawn(self._look_in())
+    def start_heartbeat(self, interval: float) -> None:
+        """There may be thousands, so each frees its request, and looks for a disconnect only at a heartbeat."""
+        if self._response.has_begun:
+            self._request.body, self._request.headers = b"", {}
+        self._heartbeat = Heartbeat(interval, lambda: spawn(self._beat_unless_disconnected()))
 
-    async def _look_in(self) -> None:
-        if await Request(self._inbound.scope, self._inbound.receive).is_disconnected():
-            self._client_left()
+    async def _beat_unless_disconnected(self) -> None:
+        if await Request(self._request.scope, self._request.receive).is_disconnected():
+            self._on_disconnect()
         else:
             await self._channel.heartbeat()
 
     def end(self) -> None:
-        self._stop(wire.result_member({"resultType": "complete", "_meta": {SUBSCRIPTION_ID_META_KEY: self.request_id}}))
+        result = {"resultType": "complete", "_meta": {SUBSCRIPTION_ID_META_KEY: self.request_id}}
+        self._stop_and_answer(200, jsonrpc.result_member(result))
 
     def hear(self, position: Position, change: ServerEvent) -> None:
         """The kernel's handler filters and sends it."""
@@ -64,7 +67,7 @@ class Listen(Exchange):
 async def handle_listen(
     bus: SubscriptionBus, ctx: ServerRequestContext[Any, Any], params: SubscriptionsListenRequestParams
 ) -> SubscriptionsListenResult:
-    """In the place of the SDK's default handler, which takes 1,024 streams at most, and 6 KiB more for each."""
+    """Takes the place of the SDK's default handler, which takes 1,024 streams at most, and 6 KiB more for each."""
     honored, meta = sdk.honored_subset(params.notifications), {SUBSCRIPTION_ID_META_KEY: ctx.request_id}
     uris = frozenset(honored.resource_subscriptions or ())
     backlog: list[ServerEvent] = []

@@ -22,8 +22,8 @@ from ..hosts import sdk
 from ..outcomes import Unavailable
 from ..sessions.session import Sessions
 from ..sessions.signals import Delivery, ReplyKind, Signals, worker_of
-from . import wire
-from .reply import spawn
+from . import jsonrpc
+from .timers import spawn
 
 _OUR_ID = re.compile(r"[0-9a-f]{16}\.\d{1,20}")
 _NO_ROOM = "there is no room in this caller's share of MCP_REPLICAS_RECORD_BYTES"
@@ -34,10 +34,11 @@ class Emit(Protocol):
         """Sends a message to the client. `question` is its id, if it is a request."""
 
 
-class Questions:
+class ClientRequests:
     """Asks this worker's questions, and passes each reply that arrives here to the worker that waits for it."""
 
-    def __init__(self, signals: Signals, names: Iterator[str]) -> None:
+    def __init__(self, store: Sessions, signals: Signals, names: Iterator[str]) -> None:
+        self._store = store
         self._signals = signals
         self._names = names
         self._open: dict[tuple[str, str], tuple[asyncio.Future[dict[str, Any]], ProgressFnT | None]] = {}
@@ -45,7 +46,6 @@ class Questions:
 
     async def ask(
         self,
-        sessions: Sessions,
         session_id: str,
         emit: Emit,
         method: str,
@@ -62,8 +62,8 @@ class Questions:
                 progress = {"progressToken": id} if "on_progress" in options else {}
                 if meta := {**(params.get("_meta") or {}), **progress, **span.trace_context()}:
                     params["_meta"] = meta
-                request = wire.outgoing(method, params or None, id=id)
-                if not await sessions.open_question(session_id, id, len(request), wants_progress=bool(progress)):
+                request = jsonrpc.outgoing(method, params or None, id=id)
+                if not await self._store.open_question(session_id, id, len(request), wants_progress=bool(progress)):
                     raise Unavailable(f"{method!r} was not sent, since {_NO_ROOM}")
                 await emit(request, id)
                 with anyio.move_on_after(options.get("timeout")):
@@ -73,10 +73,10 @@ class Questions:
                 span.response = outcome = ErrorData(**message["error"]) if "error" in message else message["result"]
         finally:
             del self._open[session_id, id]
-            sessions.close_question(session_id, id)
+            self._store.close_question(session_id, id)
             if answer.cancelled() and options.get("cancel_on_abandon", True):
                 with anyio.move_on_after(1, shield=True):
-                    await emit(wire.outgoing("notifications/cancelled", {"requestId": id}))
+                    await emit(jsonrpc.outgoing("notifications/cancelled", {"requestId": id}))
         if isinstance(outcome, ErrorData):
             raise MCPError.from_error_data(outcome)
         return dict(outcome)

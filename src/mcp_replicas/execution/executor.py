@@ -1,0 +1,131 @@
+"""Takes an attempt from its claim to its outcome."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from time import monotonic
+
+from mcp.shared.exceptions import MCPError
+from mcp_types import INVALID_REQUEST
+
+from .. import metrics
+from ..redis.client import RedisClient
+from ..settings import Settings
+from .attempt import Attempt, Outcome, Phase
+from .claims import Claims
+from .idempotency import IdempotencyKey
+from .policy import Policy
+from .replay import Replay, ReplayScripts
+from .untracked import UntrackedWrites
+
+# A handler turns the server's own errors into an outcome, since those are stored like any result.
+Handler = Callable[[], Awaitable[Outcome]]
+
+
+class Executor:
+    """An executor runs attempts. This one has no Redis, so it knows of no other attempt, and runs every handler."""
+
+    async def run(self, attempt: Attempt, policy: Policy, handler: Handler, key: IdempotencyKey | None) -> Outcome:
+        """Returns the handler's outcome, or that of an earlier attempt. Raises `MCPError` if neither can be had."""
+        attempt.begin(policy, has_key=key is not None)
+        try:
+            return await self._run(attempt, handler, key)
+        except asyncio.CancelledError:
+            attempt.end(Phase.CANCELLED)
+            raise
+        finally:
+            attempt.end(Phase.FINISHED)
+
+    def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Awaitable[Outcome]:
+        if key:
+            raise MCPError(INVALID_REQUEST, "Idempotency-Key needs Redis (MCP_REPLICAS_REDIS_URL)")
+        attempt.start_handler()
+        return handler()
+
+
+class RedisExecutor(Executor):
+    """This executor agrees with the other attempts at a call through the call's record.
+
+    Its owner must call `renew_leases` every `renewal_interval`. `names` gives each attempt a name that no other has.
+    """
+
+    def __init__(
+        self, redis: RedisClient, settings: Settings, names: Iterator[str], untracked: UntrackedWrites
+    ) -> None:
+        self.renewal_interval = settings.heartbeat / 4
+        self._renew_after = settings.heartbeat - self.renewal_interval
+        self._redis_timeout = settings.redis_timeout
+        self._names = names
+        self._claims = Claims(redis, settings)
+        self._replay_scripts = ReplayScripts(redis)
+        self._untracked = untracked
+        self._renewed_at: dict[Attempt, float] = {}
+
+    async def renew_leases(self) -> None:
+        """A quick call ends before its first renewal, and so pays nothing for its lease."""
+        now = monotonic()
+        due = [attempt for attempt, renewed_at in self._renewed_at.items() if now >= renewed_at + self._renew_after]
+        self._renewed_at.update(dict.fromkeys(due, now))
+        await asyncio.gather(*map(self._claims.renew, due))
+
+    async def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Outcome:
+        if attempt.policy.is_leased:
+            self._renewed_at[attempt] = monotonic()
+        try:
+            if key or (attempt.may_be_retried and not attempt.policy.may_rerun):
+                return await self._run_claimed(attempt, handler, key)
+            return await self._run_handler(attempt, handler)
+        finally:
+            self._renewed_at.pop(attempt, None)
+
+    async def _run_claimed(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Outcome:
+        claims = self._claims
+        attempt.name = next(self._names)
+        if key:
+            attempt.record, attempt.fingerprint = await claims.find_record(key)
+        stored = await claims.claim(attempt)
+        if stored:
+            return _decode(stored)
+        try:
+            outcome = await self._run_handler(attempt, handler)
+        except BaseException:
+            claims.abandon(attempt)
+            raise
+        if attempt.policy.may_rerun and outcome.kind in ("unknown", "unavailable"):  # a repeat can do better
+            claims.abandon(attempt)
+            return outcome
+        was_taken_over = claims.finish(attempt, _encode(outcome))
+        if key:  # a caller who has seen the result must be able to get it again, so wait until it is stored
+            await asyncio.wait([was_taken_over], timeout=self._redis_timeout)
+            if was_taken_over.done() and not was_taken_over.exception() and was_taken_over.result():
+                return _decode(await claims.result_of_successor(attempt))
+        return outcome
+
+    async def _run_handler(self, attempt: Attempt, handler: Handler) -> Outcome:
+        if attempt.is_journaled and attempt.was_tried:
+            attempt.replay = Replay(self._replay_scripts, attempt.record, lambda: attempt.deadline)
+        # Only a tool takes over the record now. Other methods do if they use state, so most need no Redis.
+        if attempt.is_journaled and attempt.policy.has_effects:
+            if attempt.replay:
+                await attempt.replay.begin()
+            self._untracked.watch(attempt)
+        attempt.start_handler()
+        was_cancelled = False
+        try:
+            outcome = await handler()
+            if attempt.replay and outcome.kind != "unknown":
+                await attempt.replay.close()
+            return outcome
+        except asyncio.CancelledError:
+            was_cancelled = True
+            raise
+        finally:
+            self._untracked.stop_watching(attempt, at_deadline=was_cancelled)
+
+
+def _encode(outcome: Outcome) -> bytes:
+    return b"%d%b" % (outcome.status, outcome.body)
+
+
+def _decode(stored: bytes) -> Outcome:
+    metrics.replays.labels("result").inc()
+    return Outcome("replayed", int(stored[:3]), stored[3:])

@@ -1,0 +1,67 @@
+"""Writes by a thread that knows of no call. Such a write is in no journal, so a replay would make it again."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextvars import ContextVar
+from pathlib import Path
+from time import time
+from typing import Any, TypeVar
+
+from ..outcomes import OutcomeUnknown
+from ..redis.client import RedisClient
+from .attempt import Attempt
+from .replay import HOW_TO_TIE_A_THREAD
+
+_T = TypeVar("_T")
+
+is_untracked: ContextVar[bool] = ContextVar("is_untracked", default=False)
+
+
+async def as_untracked(operation: Coroutine[Any, Any, _T]) -> _T:
+    is_untracked.set(True)
+    return await operation
+
+
+class UntrackedWrites:
+    """An untracked write may be part of any replayable call in its worker, so this keeps them all from being replayed.
+
+    It marks their records before the write is made. If one of them has already moved to another attempt, which may
+    have made the same write, the write is refused.
+    """
+
+    def __init__(self, redis: RedisClient) -> None:
+        self._records = redis.records
+        self._mark_record = redis.script(Path(__file__).with_name("untracked.lua").read_text(), keys=1, when_full=True)
+        # The attempts that are not marked yet, each with its mark if that is on its way.
+        self._unmarked: dict[Attempt, asyncio.Future[Any] | None] = {}
+
+    def watch(self, attempt: Attempt) -> None:
+        self._unmarked[attempt] = None
+
+    def stop_watching(self, attempt: Attempt, *, at_deadline: bool = False) -> None:
+        """`at_deadline` is for an attempt that was cancelled, whose threads may still be at work."""
+        if at_deadline and attempt in self._unmarked:
+            asyncio.get_running_loop().call_later(attempt.deadline / 1000 - time(), self.stop_watching, attempt)
+        else:
+            self._unmarked.pop(attempt, None)
+
+    async def before_write(self) -> None:
+        marks = {attempt: mark or self._mark(attempt) for attempt, mark in self._unmarked.items()}
+        if not marks:
+            return
+        self._unmarked.update(marks)
+        await asyncio.wait(marks.values())
+        for attempt, mark in marks.items():
+            if not mark.exception() and mark.result():
+                self.stop_watching(attempt)
+            elif attempt in self._unmarked:
+                self._unmarked[attempt] = None  # the next write asks again
+        if not all(mark.result() for mark in marks.values()):
+            raise OutcomeUnknown(
+                f"this thread is tied to no call, and may be part of one that has moved. {HOW_TO_TIE_A_THREAD}"
+            )
+
+    def _mark(self, attempt: Attempt) -> "asyncio.Future[Any]":
+        attempt.add_effect()
+        replay = attempt.replay.name if attempt.replay else ""
+        return self._mark_record(self._records + attempt.record, replay, attempt.deadline)

@@ -1,0 +1,36 @@
+"""Serves one client over stdin and stdout, on the SDK's own transport."""
+
+import contextlib
+import sys
+from typing import Any
+
+import anyio
+from mcp.server import Server
+from mcp.server.stdio import stdio_server
+
+from .. import hosts
+from ..outcomes import OutcomeUnknown, Unavailable
+from ..state import current
+from ..state.memory import MemoryBackend
+from .app_spec import AppSpec
+
+
+def serve_stdio(spec: AppSpec) -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the protocol
+        kernel = hosts.host(spec.load()).kernel
+    current.binding().session = MemoryBackend()
+    kernel.middleware.insert(0, _doubt_earlier_writes)
+    anyio.run(_run, kernel)
+
+
+async def _doubt_earlier_writes(ctx: Any, call_next: Any) -> Any:
+    """Over stdio nothing counts a call's writes, so one that failed says nothing of the others."""
+    try:
+        return await call_next(ctx)
+    except Unavailable as failure:
+        raise OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect") from None
+
+
+async def _run(kernel: Server[Any]) -> None:
+    async with stdio_server() as (read, write):
+        await kernel.run(read, write, kernel.create_initialization_options())

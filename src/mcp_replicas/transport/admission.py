@@ -1,0 +1,141 @@
+"""Decides whether a worker takes a request now: by its quotas, the rate limit, its Redis, and whether it is leaving."""
+
+import asyncio
+from time import monotonic
+from typing import Literal, Protocol
+
+from mcp.shared.exceptions import MCPError
+
+from ..execution.attempt import Attempt
+from ..outcomes import OutcomeUnknown, Unavailable
+from ..quota import Shares
+from ..redis.client import RedisClient
+from ..settings import Settings
+from . import stamp
+from .jsonrpc import Refusal
+from .request import HttpRequest
+
+# A leaving worker serves the sessions in its memory until they have been quiet for this long.
+QUIET_SECONDS = 2.0
+
+# A token bucket, kept as the time at which it is full again.
+_TAKE = """
+local full_at = math.max(tonumber(redis.call('GET', KEYS[1]) or 0), now) + 60000 / ARGV[1]
+if full_at - now > 60000.5 then return math.ceil((full_at - now - 60000) / 1000) end
+redis.call('SET', KEYS[1], full_at, 'PX', math.ceil(full_at - now))
+return 0
+"""
+
+
+class OpenStream(Protocol):
+    """This is a GET or listen stream, as admission sees it."""
+
+    caller: str
+
+    def end(self) -> None:
+        """Closes it cleanly. The client is expected to come back."""
+
+
+class RunningCall(Protocol):
+    """This is a call that has not been answered yet, as admission sees it."""
+
+    caller: str
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it waits for an answer from a client that has left, and may never come back."""
+
+    def cancel(self, error: MCPError) -> None:
+        """Stops the handler, and answers with `error`."""
+
+
+def try_later(attempt: Attempt, status: int, cause: str, seconds: int = 1) -> Refusal:
+    error = attempt.verdict_on(Unavailable(cause))
+    return Refusal(status, error.message, code=error.code, data=error.data, headers=[(b"retry-after", b"%d" % seconds)])
+
+
+class Admission:
+    """This counts a worker's calls and streams, and refuses those that it has no room for.
+
+    A refusal is a 503, which tells nginx that nothing ran, so nginx tries another replica. Only the rate limit, which
+    is the same on every replica, gives a 429. `ready` is set once the worker has reached Redis for the first time.
+    """
+
+    def __init__(self, settings: Settings, redis: RedisClient | None) -> None:
+        self.calls: Shares[RunningCall] = Shares(settings.max_calls)
+        self.streams: Shares[OpenStream] = Shares(settings.max_streams)
+        self.ready = asyncio.Event()
+        self.is_draining = False
+        self._has_drained = False
+        self._settings = settings
+        self._redis = redis
+        self._take_token = redis.script(_TAKE, keys=1) if redis and settings.rate_limit else None
+        self._abandoned: dict[RunningCall, None] = {}  # oldest first
+        self._quiet_at = 0.0
+
+    def admit_call(self, call: RunningCall, request: HttpRequest) -> None:
+        """Counts the call until `release_call`."""
+        if self.is_draining:
+            if self._has_drained or not request.is_pinned:
+                raise try_later(request.attempt, 503, "this replica is shutting down")
+            self._quiet_at = monotonic() + QUIET_SECONDS
+        if not self.calls.has_room_for(call.caller) and not self._evict_abandoned_call(call.caller):
+            raise try_later(request.attempt, 503, "too many calls are running (MCP_REPLICAS_MAX_CALLS)")
+        self.calls.add(call)
+
+    def release_call(self, call: RunningCall) -> None:
+        self.calls.remove(call)
+        self._abandoned.pop(call, None)
+
+    def note_abandoned(self, call: RunningCall) -> None:
+        self._abandoned[call] = None
+
+    def _evict_abandoned_call(self, caller: str) -> bool:
+        """A caller that has calls running may only take the place of one of its own."""
+        for call in self._abandoned:
+            if call.is_abandoned and (call.caller == caller or not self.calls.is_held_by(caller)):
+                del self._abandoned[call]
+                call.cancel(OutcomeUnknown("the call's question went unanswered, and its place was needed"))
+                return True
+        return False
+
+    def check_room_for_stream(self, attempt: Attempt) -> None:
+        if self.is_draining:
+            raise try_later(attempt, 503, "this replica is shutting down")
+        if not self.streams.has_room_for(attempt.caller):
+            raise try_later(attempt, 503, "too many streams are open (MCP_REPLICAS_MAX_STREAMS)")
+
+    async def wait_until_ready(self) -> None:
+        try:
+            await asyncio.wait_for(self.ready.wait(), self._settings.redis_timeout)
+        except TimeoutError:
+            raise Unavailable("this replica has not reached Redis yet") from None
+
+    async def check_rate(self, attempt: Attempt, kind: Literal["requests", "others"]) -> None:
+        """Each kind has an allowance of its own, so that a caller at the limit can still cancel. A retry is free."""
+        limit = self._settings.rate_limit
+        if self._redis and self._take_token and limit and not attempt.was_tried:
+            seconds = await self._take_token(f"{self._redis.prefix}rate:{kind}:{attempt.caller}", limit)
+            if seconds:
+                cause = f"over the limit of {limit} requests a minute (MCP_REPLICAS_RATE_LIMIT)"
+                raise try_later(attempt, 429, cause, seconds)
+
+    def should_hand_back(self, request: HttpRequest) -> bool:
+        """Whether this worker has lost Redis, and nginx would give the request to another replica."""
+        if self._redis is None or self._redis.fault is None:
+            return False
+        return stamp.may_hand_back(request.attempt, request.headers) and not request.is_pinned
+
+    async def drain(self, *, has_sessions_in_memory: bool) -> None:
+        """Ends streams at once. Calls, and sessions in memory that are in use, get until the end of the grace."""
+        self.is_draining = True
+        for stream in tuple(self.streams):
+            stream.end()
+        if has_sessions_in_memory:
+            self._quiet_at = monotonic() + QUIET_SECONDS
+        deadline = monotonic() + self._settings.grace
+        while (self.calls or monotonic() < self._quiet_at) and monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        self._has_drained = True
+        for call in tuple(self.calls):
+            call.cancel(OutcomeUnknown("the replica shut down before the call finished (MCP_REPLICAS_GRACE)"))

@@ -1,0 +1,121 @@
+"""One HTTP request to the MCP endpoint, and what can be said of it before its message is read."""
+
+import functools
+import hashlib
+from typing import NamedTuple
+
+from mcp_types import DEFAULT_NEGOTIATED_VERSION
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope, Send
+
+from ..execution.attempt import Attempt
+from ..hosts.connection import ClientDetails
+from .jsonrpc import Refusal
+
+MAX_BODY_BYTES = 4 * 2**20
+SCOPE_KEY = "mcp_replicas"  # under this, the app passes the headers and the attempt through the user's middleware
+
+# By the version header. Any other version is modern.
+_LEGACY_CLIENTS: dict[bytes | None, ClientDetails] = {
+    None: ClientDetails(DEFAULT_NEGOTIATED_VERSION),
+    **{version.encode(): ClientDetails(version) for version in HANDSHAKE_PROTOCOL_VERSIONS},
+}
+
+
+class Accepts(NamedTuple):
+    """This says which of the two kinds of response the client's Accept header allows."""
+
+    json: bool
+    sse: bool
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_accept(header: bytes | None) -> Accepts:
+    is_allowed = {}
+    for item in (header or b"*/*").lower().replace(b" ", b"").split(b","):
+        media_type, *parameters = item.split(b";")
+        has_zero_quality = any(part.startswith(b"q=") and not part[2:].strip(b"0.") for part in parameters)
+        is_allowed[media_type] = not has_zero_quality
+
+    def allows(*most_specific_first: bytes) -> bool:
+        return next((is_allowed[name] for name in (*most_specific_first, b"*/*") if name in is_allowed), False)
+
+    return Accepts(allows(b"application/json", b"application/*"), allows(b"text/event-stream", b"text/*"))
+
+
+class HttpRequest:
+    """This is a request that has passed auth, with its attempt and its ASGI callables.
+
+    `principal` is a digest of who is calling, or empty without auth. `session_store` says where sessions live.
+    `uses_sessions` holds for a legacy client in a profile that has them. A request `is_pinned` if it belongs to a
+    session in this process's memory, so that no other replica could serve it.
+    """
+
+    __slots__ = (
+        "accepts",
+        "attempt",
+        "body",
+        "headers",
+        "is_modern",
+        "is_pinned",
+        "principal",
+        "receive",
+        "scope",
+        "send",
+        "uses_sessions",
+        "version",
+    )
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, principal: str | None, session_store: str | None
+    ) -> None:
+        self.scope = scope
+        self.receive = receive
+        self.send = send
+        self.headers: dict[bytes, bytes]
+        self.attempt: Attempt
+        self.headers, self.attempt = scope.pop(SCOPE_KEY)
+        self.version = self.headers.get(b"mcp-protocol-version")
+        self.is_modern = self.version not in _LEGACY_CLIENTS
+        self.accepts = _parse_accept(self.headers.get(b"accept"))
+        self.body = b""
+        self.principal = hashlib.sha256(principal.encode(errors="replace")).hexdigest()[:32] if principal else ""
+        self.attempt.caller = self.principal or (scope.get("client") or ("",))[0]
+        self.uses_sessions = session_store is not None and not self.is_modern
+        if b"mcp-session-id" in self.headers and not self.uses_sessions:
+            # FastMCP would key a caller's state on an id that any other caller can send too.
+            del self.headers[b"mcp-session-id"]
+            scope["headers"][:] = [header for header in scope["headers"] if header[0] != b"mcp-session-id"]
+        self.is_pinned = session_store == "memory" and b"mcp-session-id" in self.headers
+
+    @property
+    def sessionless_client(self) -> ClientDetails:
+        """All that is known of a legacy client without a session."""
+        return _LEGACY_CLIENTS[self.version]
+
+    def header(self, name: bytes) -> str | None:
+        value = self.headers.get(name)
+        return None if value is None else value.decode("latin-1")
+
+    async def read_body(self) -> bytes:
+        chunks, size = [], 0
+        while True:
+            message = await self.receive()
+            if message["type"] != "http.request":
+                raise Refusal(400, "The request ended before its body")
+            chunks.append(message.get("body", b""))
+            size += len(chunks[-1])
+            if size > MAX_BODY_BYTES:
+                raise Refusal(413, f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB")
+            if not message.get("more_body"):
+                self.body = b"".join(chunks)
+                return self.body
+
+    def for_handler(self) -> Request:
+        """The Starlette request that a handler sees, whose body can be read again."""
+        return Request(self.scope, self._receive_again)
+
+    async def _receive_again(self) -> Message:
+        body, self.body = self.body, b""
+        return {"type": "http.request", "body": body} if body else await self.receive()
