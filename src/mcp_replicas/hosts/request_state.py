@@ -57,16 +57,16 @@ class KeyRing:
 class _SharedCodec:
     """This seals with the shared keys. It also opens what the server's own codec sealed."""
 
-    def __init__(self, ring: KeyRing, own: RequestStateCodec) -> None:
-        self._ring = ring
+    def __init__(self, key_ring: KeyRing, own: RequestStateCodec) -> None:
+        self._key_ring = key_ring
         self._own = own
 
     def seal(self, payload: bytes) -> str:
-        return self._ring.codec.seal(payload)
+        return self._key_ring.codec.seal(payload)
 
     def unseal(self, token: str) -> bytes:
         try:
-            return self._ring.codec.unseal(token)
+            return self._key_ring.codec.unseal(token)
         except InvalidRequestState:
             with contextlib.suppress(InvalidRequestState):
                 return self._own.unseal(token)
