@@ -1,11 +1,12 @@
 """A whole MCP client for either era, which blocks, or cooperates with gevent inside Locust."""
 
-import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
+
+from pydantic_core import to_json
 
 from .answers import CallError, error_in, parse_object, require_success
 from .blocking_http import HttpConnection, HttpResponse, NotSent, seconds_until
@@ -133,7 +134,7 @@ class McpClient:
 
     def _post(self, connection: HttpConnection, message: Json, extra: Mapping[str, str] | None = None) -> HttpResponse:
         headers = {**POST_HEADERS, **self._conversation.headers(message), **(extra or {})}
-        return connection.send("POST", headers, json.dumps(message).encode(), self._deadline)
+        return connection.send("POST", headers, to_json(message), self._deadline)
 
     def _result(self, response: HttpResponse, request: Json) -> Json:
         self.trace.replica = response.headers.get("x-replica", "")
