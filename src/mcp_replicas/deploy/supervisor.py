@@ -8,6 +8,7 @@ been reused, or copied with the folder.
 import contextlib
 import hashlib
 import shlex
+import socket
 import sys
 import time
 import xmlrpc.client
@@ -127,6 +128,10 @@ class Supervisor:
         if daemon := self._daemon():
             daemon.terminate()
             while self._daemon():
+                # A connection wakes supervisord, which otherwise looks for signals only once a second.
+                with socket.socket(socket.AF_UNIX) as sock:
+                    sock.setblocking(False)
+                    sock.connect_ex(str(self._socket))
                 time.sleep(_POLL)
         _stop_orphans(self._state_folder, stop_seconds)
 
