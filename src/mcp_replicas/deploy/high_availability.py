@@ -47,8 +47,10 @@ def _explanations(runtime: Runtime) -> Iterator[str]:
     for process in runtime.processes():
         if process.role in ("redis", "sentinel") and not info(runtime, process, "server").get("run_id"):
             yield f"{process.name}: no answer"
-        elif process.role == "redis" and (reason := why_closed(runtime, process)):
-            yield f"{process.name}: {reason}"
+        elif process.role == "redis":
+            reason = why_closed(runtime, process)
+            if reason:
+                yield f"{process.name}: {reason}"
 
 
 def why_closed(runtime: Runtime, node: StackProcess) -> str | None:

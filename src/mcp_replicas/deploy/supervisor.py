@@ -125,7 +125,8 @@ class Supervisor:
 
     def shut_down(self, stop_seconds: int = _ORPHAN_SECONDS) -> None:
         """Stops supervisord with its programs, and those that outlived an earlier one."""
-        if daemon := self._daemon():
+        daemon = self._daemon()
+        if daemon:
             daemon.terminate()
             while self._daemon():
                 # A connection wakes supervisord, which otherwise looks for signals only once a second.

@@ -23,7 +23,8 @@ SCRIPT = Path(__file__).with_name("wrk.lua")
 
 
 def find_wrk() -> str:
-    if path := shutil.which("wrk"):
+    path = shutil.which("wrk")
+    if path:
         return path
     raise SetupError("The benchmark needs wrk on PATH. Debian and conda-forge have it, as the package wrk.")
 
@@ -125,7 +126,8 @@ def load_at_fixed_rate(port: int, request: BenchRequest, rate: float, seconds: f
             if not (ready or can_send):
                 raise WrongAnswer(f"{len(busy)} calls were never answered")
             for connection in ready:
-                if answer := connection.receive():
+                answer = connection.receive()
+                if answer:
                     latencies.append(time.perf_counter() - connection.due)
                     request.verify(*answer)
                     busy.remove(connection)
