@@ -6,6 +6,8 @@ from typing import Any
 import redis.asyncio
 from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
+from mcp.types import SubscriptionsListenRequestParams
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp
@@ -72,8 +74,8 @@ def sdk() -> ASGIApp:
     if contender.has_auth:
         auth = AuthSettings.model_validate({"issuer_url": "http://127.0.0.1", "resource_server_url": None})
         options |= {"auth": auth, "token_verifier": OneToken()}
-    server = build(RedisPyCounts(), contender.tools, **options)
-    allow_listeners(server)
+    bus = InMemorySubscriptionBus()
+    server = build(RedisPyCounts(), contender.tools, subscriptions=bus, **options)
     if contender.has_our_gc:
         calm_garbage_collector()
     app = server.streamable_http_app(
@@ -81,6 +83,9 @@ def sdk() -> ASGIApp:
         stateless_http=PROFILES[contender.profile].sessions is None,
         max_sessions=None,
     )
+    # `MCPServer` has no option for its cap of 1,024 listeners, so the handler is replaced by one with a higher cap.
+    listen = ListenHandler(bus, max_subscriptions=PLENTY)
+    server.session_manager.app.add_request_handler("subscriptions/listen", SubscriptionsListenRequestParams, listen)
     return with_health_routes(app)
 
 
@@ -93,11 +98,6 @@ def with_health_routes(app: Starlette) -> Starlette:
     for path in ("/readyz", "/healthz"):
         app.add_route(path, ok)
     return app
-
-
-def allow_listeners(server: Any) -> None:
-    """`MCPServer` has no option for the cap of 1,024."""
-    server._lowlevel_server.get_request_handler("subscriptions/listen").handler._max_subscriptions = PLENTY
 
 
 def fastmcp() -> ASGIApp:
