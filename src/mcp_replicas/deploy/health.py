@@ -1,16 +1,13 @@
 """Asks each process how it is, and waits for it."""
 
 import json
-import ssl
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import SetupError
 from .deployment import Deployment
-from .launcher import PROBE_SECONDS, START_SECONDS, probe
+from .launcher import START_SECONDS, probe, probe_http
 from .runtime import Runtime, StackProcess
 
 REDIS_SECONDS = 15  # for a replica that runs but cannot reach Redis
@@ -46,14 +43,8 @@ class Health:
     def has_auth(self) -> bool | None:
         """Whether a caller without credentials is turned away, also by the server's own auth. None if none answers."""
         # With no JSON in it, this request is refused one way or the other, and runs nothing.
-        try:
-            self._open(urllib.request.Request(self._deployment.url, b"", {"Host": "localhost"}))
-        except urllib.error.HTTPError as refusal:
-            with refusal:
-                return None if refusal.code >= 500 else refusal.code in (401, 403)
-        except OSError:
-            return None
-        return False
+        status, _ = probe_http(self._deployment.url, b"", Host="localhost")
+        return status in (401, 403) if 0 < status < 500 else None
 
     def _unready_reason(self, process: StackProcess) -> str | None:
         if process.pid is None:
@@ -63,28 +54,10 @@ class Health:
             status = json.loads(body)["status"] if body else "no answer"
             return None if status == "ok" else str(status)
         if process.role == "nginx":
-            return self._nginx_unready_reason()
+            code, _ = probe_http(self._deployment.url.removesuffix("/mcp") + "/healthz")
+            return {200: None, 0: "no answer"}.get(code, f"HTTP {code}")
         answer = probe([*self._runtime.redis_cli(process), "ping"]).strip()
         return None if answer == "PONG" else answer or "no answer"
-
-    def _nginx_unready_reason(self) -> str | None:
-        try:
-            self._open(urllib.request.Request(self._deployment.url.removesuffix("/mcp") + "/healthz"))
-        except OSError as error:
-            return str(error)
-        return None
-
-    def _open(self, request: urllib.request.Request) -> None:
-        # It is our own nginx, and its certificate need not name this address.
-        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
-        # Without a handler for redirects, the request goes nowhere else.
-        opener = urllib.request.OpenerDirector()
-        opener.add_handler(urllib.request.HTTPHandler())
-        opener.add_handler(urllib.request.HTTPSHandler(context=unverified))
-        opener.add_handler(urllib.request.HTTPErrorProcessor())
-        opener.add_handler(urllib.request.HTTPDefaultErrorHandler())
-        opener.open(request, timeout=PROBE_SECONDS).close()
 
     def _failure(self, process: StackProcess, what: str) -> SetupError:
         lines = self._runtime.log_of(process).splitlines()

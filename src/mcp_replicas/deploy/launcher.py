@@ -7,12 +7,13 @@ import contextlib
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
-import urllib.error
 import urllib.request
 from collections.abc import Mapping, Sequence
+from http.client import HTTPException
 from pathlib import Path
 from typing import Self
 
@@ -24,8 +25,6 @@ from .programs import find
 PROBE_SECONDS = 3
 START_SECONDS = 60
 MCP_REPLICAS = (sys.executable, "-m", "mcp_replicas")
-
-_without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def run(
@@ -57,16 +56,20 @@ def probe(command: Sequence[str], seconds: float = PROBE_SECONDS) -> str:
         return ""
 
 
-def http_get(url: str) -> tuple[int, str]:
-    """Returns the status and the body, or 0 and "" if there is no answer."""
+def probe_http(url: str, body: bytes | None = None, **headers: str) -> tuple[int, str]:
+    """Sends a GET, or a POST of `body`, to a server of our own. Returns the status and the body, or 0 and ""."""
+    # Our nginx's certificate need not name this address.
+    unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+    # With no handler for proxies or redirects, the request goes nowhere else.
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.HTTPHandler())
+    opener.add_handler(urllib.request.HTTPSHandler(context=unverified))
     try:
-        response = _without_proxy.open(url, timeout=PROBE_SECONDS)
-    except urllib.error.HTTPError as refusal:
-        response = refusal
-    except OSError:
+        with opener.open(urllib.request.Request(url, body, headers), timeout=PROBE_SECONDS) as response:
+            return response.status, response.read().decode(errors="replace")
+    except (OSError, HTTPException):
         return 0, ""
-    with response:
-        return response.status, response.read().decode()
 
 
 def without_settings() -> dict[str, str]:
@@ -179,5 +182,5 @@ class ReplicaProcess(ChildProcess):
         super().__init__(command, folder / f"replica-{self.port}.log", env)
 
     def is_ready(self) -> bool:
-        status, _ = http_get(f"{self.base}/readyz")
+        status, _ = probe_http(f"{self.base}/readyz")
         return status == 200

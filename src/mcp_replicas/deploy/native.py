@@ -20,7 +20,7 @@ from uv import find_uv_bin
 from ..settings import PREFIX, bracketed
 from . import assets, programs
 from .deployment import Deployment, write_private
-from .launcher import http_get, run, without_settings
+from .launcher import probe_http, run, without_settings
 from .ports import free_port
 from .runtime import REDIS_NODES, SENTINELS, STOP_ORDER, Role, StackProcess
 from .supervisor import Supervisor
@@ -162,7 +162,7 @@ class NativeRuntime:
 
     def fetch(self, replica: StackProcess, path: Literal["/readyz", "/metrics"]) -> str:
         port = self._port(f"{replica.name}-metrics" if path == "/metrics" else replica.name)
-        _, body = http_get(f"http://127.0.0.1:{port}{path}")
+        _, body = probe_http(f"http://127.0.0.1:{port}{path}")
         return body
 
     def redis_cli(self, process: StackProcess) -> list[str]:

@@ -52,6 +52,7 @@ class ContenderStack:
         self.contender = contender
         self.port = free_port()
         settings = variables(profile=contender.profile, workers=1, tokens=TOKEN if contender.has_auth else "")
+        settings |= variables(grace=0.1)  # no call is running when the stack stops
         if contender.app != "ours":
             # A peer keeps no records, but the settings are valid only if records outlast four timeouts.
             settings |= variables(replica_timeout=PEER_TIMEOUT, record_seconds=5 * PEER_TIMEOUT)
@@ -66,6 +67,7 @@ class ContenderStack:
         self._leaders = {role: [psutil.Process(process.pid) for process in self._stack.of(role)] for role in ROLES}
 
     def down(self) -> None:
+        self._stack.runtime.remove(self._stack.of("nginx"))  # or each replica would wait for its idle connections
         self._stack.down()
 
     def cpu_seconds(self) -> dict[Role, float]:

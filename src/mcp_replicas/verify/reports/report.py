@@ -20,16 +20,13 @@ def write_report(
     name: str = "loadtest",
     title: str = "Load test",
     summary: Sequence[Mapping[str, object]] = (),
-    passed: bool | None = None,
 ) -> tuple[Path, Path]:
     """Return the paths of the HTML and the JSON, which are new each time so that runs can overlap.
 
     `summary` is a table for the top of the page, a mapping from column to cell for each row.
-    `passed` overrides the overall verdict, for a caller with rules of its own.
     """
     now = datetime.now().astimezone()
-    if passed is None:
-        passed = all(result.verdict.passed for result in results)
+    passed = all(result.verdict.passed for result in results)
     folder.mkdir(parents=True, exist_ok=True)
     stem = f"{name}-{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     page, data = folder / f"{stem}.html", folder / f"{stem}.json"
