@@ -7,8 +7,10 @@
 #   docker compose --profile '*' down                  before switching; add -v to wipe the data
 #
 # Settings and your server's own variables go in .env. So can PORT, REPLICAS, APP, APP_DIR, TLS_DIR
-# and HA (1, or unset), which this file reads. Each profile has an nginx of its own that
-# knows only that profile's replicas, so two profiles never mix: the second is refused the port.
+# and HA (1, or unset), which this file reads. Each profile has an nginx of its own, which knows only
+# that profile's replicas. Two profiles therefore never mix: the second nginx finds the port taken.
+#
+# The x- blocks are templates. Compose ignores them, and a service takes one in with `<<: *name`.
 
 x-hardened: &hardened
   read_only: true
@@ -24,7 +26,7 @@ x-probe: &probe
   interval: 3s
   timeout: 3s
   retries: 3
-  start_period: 60s
+  start_period: 60s # a large server may take this long to import, and Redis to load its data
 
 x-build: &build
   context: ${BUILD_CONTEXT:-.}
@@ -35,33 +37,37 @@ x-build: &build
     APP_DIR: ${APP_DIR:-services/counter}
 
 x-replica-environment: &replica-environment
-  # The bundled Redis: by its name, or with HA=1 through the Sentinels.
+  # By default the bundled Redis. Each `HA:+` part appears only if HA is set, so the URL is one of:
+  #   redis://redis?password_file=...
+  #   redis+sentinel://sentinel-1,sentinel-2,sentinel-3/redis?password_file=...
   MCP_REPLICAS_REDIS_URL: ${MCP_REPLICAS_REDIS_URL:-redis${HA:++sentinel}://${HA:+sentinel-1,sentinel-2,sentinel-3/}redis?password_file=/secrets/redis-password}
   MCP_REPLICAS_PROXY_SECRET_FILE: /secrets/proxy-secret
   MCP_REPLICAS_WORKERS: ${MCP_REPLICAS_WORKERS:-2}
-  MCP_REPLICAS_METRICS_PORT: 9100
+  MCP_REPLICAS_METRICS_PORT: 9100 # a port of its own, so that nginx does not expose the metrics
   MCP_REPLICAS_TOKENS: ${MCP_REPLICAS_TOKENS:-}
   MCP_REPLICAS_REPLICA_TIMEOUT: ${MCP_REPLICAS_REPLICA_TIMEOUT:-9}
-  MCP_REPLICAS_BIND: ${MCP_REPLICAS_BIND:-127.0.0.1} # replicas refuse a public address without auth
+  # Where nginx's port is published. Replicas are told, so that they can refuse a public address without auth.
+  MCP_REPLICAS_BIND: ${MCP_REPLICAS_BIND:-127.0.0.1}
 
 x-replica: &replica
   <<: *hardened
   build: {<<: *build, target: replica}
   command: ["${APP:-server.py:mcp}", --host, 0.0.0.0, --port, "8000"]
-  user: "10001:999" # the group that may read Redis's password
+  user: "10001:999" # not root; 999 is the Redis image's group, which may read Redis's password
   scale: ${REPLICAS:-3}
   env_file: [{path: "${ENV_FILE:-.env}", required: false}]
   volumes: ["secrets:/secrets:ro"]
   networks:
-    front: {aliases: [replica]} # for Prometheus to find them by
+    front: {aliases: [replica]} # one DNS name for the replicas of any profile, for Prometheus
     data: {}
-  stop_grace_period: ${STOP_SECONDS:-40}s # beyond MCP_REPLICAS_GRACE
+  stop_grace_period: ${STOP_SECONDS:-40}s # longer than MCP_REPLICAS_GRACE, so that running calls can finish
   depends_on:
     redis: {condition: service_healthy}
-    sentinel-1: {condition: service_healthy, required: false}
+    sentinel-1: {condition: service_healthy, required: false} # it exists only with HA
   healthcheck:
     <<: *probe
-    # The image has no curl, and starting Python for each probe would cost a tenth of a core.
+    # GET /readyz through bash's /dev/tcp. The image has no curl, and starting Python for each probe would cost
+    # a tenth of a core.
     test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/8000 && printf "GET /readyz HTTP/1.0\r\n\r\n" >&3 && grep -q "^HTTP/1.1 200" <&3']
 
 x-nginx-environment: &nginx-environment
@@ -72,7 +78,7 @@ x-nginx-environment: &nginx-environment
 x-nginx: &nginx
   <<: *hardened
   image: nginx:1.31
-  entrypoint: [sh, /etc/mcp-replicas/start.sh]
+  entrypoint: [sh, /etc/mcp-replicas/start.sh] # nginx/start.sh
   user: nginx
   ports: [{host_ip: "${MCP_REPLICAS_BIND:-127.0.0.1}", published: "${PORT:-8931}", target: 8080}]
   volumes:
@@ -80,16 +86,16 @@ x-nginx: &nginx
     - secrets:/secrets:ro
     - ${TLS_DIR:-tls}:/tls:ro # a folder with tls.crt and tls.key; by default an empty volume
   networks:
-    front: {aliases: [nginx]}
+    front: {aliases: [nginx]} # one DNS name in any profile, for the load test
   stop_signal: SIGTERM # the image's SIGQUIT waits for streams that never end
   healthcheck:
     <<: *probe
-    # Through to a replica. With TLS on, nginx itself answers this plain request, with 400.
+    # GET /healthz, which nginx passes to a replica. With TLS on, nginx itself answers this plain request with 400.
     test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/8080 && printf "GET /healthz HTTP/1.0\r\n\r\n" >&3 && grep -qE "^HTTP/1.1 (200|400)" <&3']
 
 x-redis-environment: &redis-environment
   HA: ${HA:-}
-  PRIMARY: redis 6379
+  PRIMARY: redis 6379 # only at the first start; after that the Sentinels choose
 
 x-redis: &redis
   <<: *hardened
@@ -128,6 +134,7 @@ services:
     environment: {<<: *nginx-environment, UPSTREAM: "stateless:8000"}
     depends_on: {stateless: {condition: service_healthy}}
 
+  # One worker each: a session lives in one process, and nginx can choose a replica but not a worker.
   sticky:
     <<: *replica
     profiles: [sticky]
@@ -148,7 +155,7 @@ services:
     environment: {<<: *nginx-environment, UPSTREAM: "shared:8000"}
     depends_on: {shared: {condition: service_healthy}}
 
-  # Keeps counts in each process: the bug, for the load test to catch.
+  # Wrong on purpose: each process keeps its own counts, which the load test must catch.
   naive:
     <<: *replica
     profiles: [naive]
@@ -159,6 +166,7 @@ services:
     environment: {<<: *nginx-environment, UPSTREAM: "naive:8000"}
     depends_on: {naive: {condition: service_healthy}}
 
+  # Generates Redis's password and the secret that nginx shares with the replicas, once, and exits.
   secrets:
     <<: *hardened
     image: redis:8.8
@@ -166,7 +174,7 @@ services:
     user: redis
     restart: "no"
     network_mode: none
-    volumes: [*script, "secrets:/data"] # a new volume takes its owner from /data, so root is not needed
+    volumes: [*script, "secrets:/data"] # a new volume gets the owner of the image's /data, so this needs no root
 
   redis:
     <<: *redis
@@ -199,6 +207,7 @@ services:
     <<: *hardened
     profiles: [loadtest]
     build: {<<: *build, target: loadtest}
+    # The replicas refuse a Host that they do not know, such as "nginx".
     command: [--url, "http://nginx:8080/mcp", --header, "Host: localhost", --users, "${USERS:-50}", --duration, "${DURATION:-20s}"]
     environment: {MCP_TOKEN: "${MCP_TOKEN:-}"}
     restart: "no"

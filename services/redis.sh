@@ -6,12 +6,20 @@
 #   sentinel    one of three Sentinels
 #   cli ...     redis-cli, logged in
 #
-#   SECRETS (a folder)   HOST and PORT (its own)   BIND
-#   With HA=1: NODES and SENTINELS ("host:port host:port ...")   PRIMARY ("host port", at first start)
-#   NUMBER (a Sentinel's: 1, 2 or 3)
+# Its environment:
+#
+#   SECRETS      the folder that holds redis-password
+#   HOST, PORT   the address at which others reach this process
+#   BIND         the addresses to listen on; all by default
+#   HA           1 for high availability, which also needs the rest:
+#   NODES        the three Redis servers, as "host:port host:port host:port"
+#   SENTINELS    the three Sentinels, likewise
+#   PRIMARY      "host port" of the node that is the primary at the very first start
+#   NUMBER       which Sentinel this is: 1, 2 or 3
 set -eu
-: "${SECRETS:=/secrets}" "${HOST:=127.0.0.1}" "${PORT:=6379}"
-# The compose file's services. They are here and not there, so that a container of any age has them when it restarts.
+: "${SECRETS:=/secrets}" "${HOST:=127.0.0.1}" "${PORT:=6379}"  # the defaults
+# In Compose, the defaults are its services. They are not in the compose file, because a container keeps the
+# environment that it was created with, but runs the newest version of this script when it restarts.
 if [ "$HOST" != 127.0.0.1 ]; then
   : "${NODES:=redis:6379 redis-2:6379 redis-3:6379}"
   : "${SENTINELS:=sentinel-1:26379 sentinel-2:26379 sentinel-3:26379}"
@@ -21,7 +29,9 @@ shift
 
 if [ "$role" = secrets ]; then
   for name in redis-password proxy-secret; do
-    [ -s $name ] || { od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >$name.new && mv $name.new $name; }
+    if [ -s $name ]; then continue; fi
+    od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >$name.new  # 32 random bytes, in hex
+    mv $name.new $name
   done
   chmod 640 redis-password  # nginx, which is not in the group, has no need of it
   chmod 644 proxy-secret
@@ -34,7 +44,7 @@ export REDISCLI_AUTH="$password"
 umask 077
 self=$HOST:$PORT
 
-# ---- Configuration
+# ---- Configuration: each of these functions prints lines of a config file
 
 listener() {
   echo "bind ${BIND:-* -::*}"
@@ -47,7 +57,7 @@ server() {
   echo 'maxmemory-policy noeviction'  # an evicted key is a lost count
   echo 'appendonly yes'
   echo 'appendfsync always'  # a write is on disk before it is acknowledged
-  echo 'save ""'
+  echo 'save ""'  # no snapshots, since the append-only file has everything
 }
 
 ha_server() {
@@ -55,8 +65,9 @@ ha_server() {
   echo "masterauth $password"
   echo "replica-announce-ip $HOST"
   echo 'min-replicas-to-write 1'  # a primary that was cut off takes no writes
-  echo 'repl-diskless-sync-delay 0'
-  # The node starts closed, as a replica of nothing: see `join`.
+  echo 'repl-diskless-sync-delay 0'  # by default a new replica waits 5 s for its copy
+  # The node starts as a replica of port 0, which is nobody, and only the user `joining` can log in.
+  # See "How a node gets its role".
   echo "replicaof $HOST 0"
   echo "user default off >$password ~* &* +@all"
   echo "user joining on >$password ~* &* +@all"
@@ -68,24 +79,25 @@ sentinel() {
   echo 'sentinel resolve-hostnames yes'  # containers change address
   echo 'sentinel announce-hostnames yes'
   echo "sentinel announce-ip $HOST"
-  echo "sentinel monitor redis ${primary%:*} ${primary##*:} 2"
+  echo "sentinel monitor redis ${primary%:*} ${primary##*:} 2"  # host, port, and how many must agree that it is down
   echo "sentinel auth-pass redis $password"
-  # Staggered: Sentinels that notice together may split the vote, and then wait twice the failover timeout.
+  # 1.2, 1.5 and 1.8 s. Sentinels that notice a failure together may split the vote, and then wait twice the
+  # failover timeout before they vote again. That is also why the timeout is short: the default is three minutes.
   echo "sentinel down-after-milliseconds redis $((900 + 300 * ${NUMBER:-1}))"
   echo 'sentinel failover-timeout redis 2500'
-  # A Sentinel would learn these from the primary, which may never open.
+  # A Sentinel normally learns of the replicas from the primary, but the primary may never open.
   for node in $NODES; do
     [ "$node" = "$primary" ] || echo "sentinel known-replica redis ${node%:*} ${node##*:}"
   done
 }
 
-# Whole or not at all, even on a full disk.
+# write_ha_conf FUNCTION: the rename means that a full disk cannot leave half a file.
 write_ha_conf() {
   "$1" >ha.conf.new
   mv ha.conf.new ha.conf
 }
 
-# The lock is on the folder itself. Redis inherits it, and it ends with the process.
+# Locks the data folder through file descriptor 9. Redis inherits that, so the lock lasts as long as Redis runs.
 lock_folder() {
   exec 9<.
   status=0
@@ -98,7 +110,7 @@ lock_folder() {
   fi
 }
 
-# ---- Questions to the nodes and the Sentinels
+# ---- Asking the nodes and the Sentinels
 
 # ask ADDRESS ARGUMENT...: redis-cli, which prints nothing if the server is down or frozen.
 ask() {
@@ -110,11 +122,12 @@ ask() {
   fi 2>/dev/null
 }
 
-# A line for each Sentinel that answers: the primary that it names, and "master" if it sees nothing wrong with it.
+# Prints "ADDRESS FLAGS" for each Sentinel that answers: the primary that it names, and what it thinks of it. The flags
+# are just "master" if it sees nothing wrong. A Sentinel's reply has names and values on alternate lines.
 sentinel_views() {
   for sentinel in $SENTINELS; do
     ask "$sentinel" sentinel master redis | awk '
-      NR % 2 { name = $0; next }
+      NR % 2 == 1 { name = $0; next }
       { field[name] = $0 }
       END { if ("ip" in field) print field["ip"] ":" field["port"], field["flags"] }' &
   done
@@ -133,8 +146,11 @@ DESCRIBE='
     (string.gsub(last and last[1] or "0-0", "-", " ")),
   }, " ")'
 
-# A line for each node: "ADDRESS loading", "ADDRESS missing", or
-# "ADDRESS open|closed master|slave linked|alone data|empty MILLISECONDS SEQUENCE", the last two being its last write.
+# Prints a line for each node: "ADDRESS loading", "ADDRESS missing", or these seven words:
+#
+#   ADDRESS  open|closed  master|slave  linked|alone  data|empty  MILLISECONDS  SEQUENCE
+#
+# A node is linked if it has a replica online, or is connected to its primary. The numbers are its last write's id.
 node_states() {
   for node in $NODES; do
     node_state "$node" &
@@ -142,18 +158,21 @@ node_states() {
   wait
 }
 
+# Which of the two users can log in shows whether the node is open or closed.
 node_state() {
   for login in open:default closed:joining; do
-    answer=$(ask "$1" --user "${login#*:}" eval_ro "$DESCRIBE" 0) || break
+    state=${login%:*} user=${login#*:}
+    answer=$(ask "$1" --user "$user" eval_ro "$DESCRIBE" 0) || break
     case $answer in
-      master* | slave*) echo "$1 ${login%:*} $answer" && return ;;
+      master* | slave*) echo "$1 $state $answer" && return ;;
       LOADING*) echo "$1 loading" && return ;;
     esac
   done
   echo "$1 missing"
 }
 
-# For a Sentinel without a config: the other Sentinels' primary, or else the node that leads, or else the first node.
+# The primary for a Sentinel that has no config yet: the one that another Sentinel names, or else an open node that
+# is a primary, or else PRIMARY.
 current_primary() {
   {
     sentinel_views
@@ -172,20 +191,23 @@ current_primary() {
 #
 # A primary that restarts beside open replicas is therefore always failed over.
 
-PATIENCE=15  # seconds, enough for a failover whose first two votes are split
+PATIENCE=15  # seconds to wait for the others, which is enough for a failover whose first two votes are split
 
 join() {
-  set +e  # a question that fails is asked again
+  set +e  # whatever fails is tried again in the next step
   reason=
-  # Until it is open, or the server has exited: the next one has a `join` of its own.
-  while kill -0 $$ 2>/dev/null && [ "$(ask "$self" ping)" != PONG ]; do
+  # Until the node is open, or its server has exited. A restarted server has a `join` of its own.
+  while server_is_running && [ "$(ask "$self" ping)" != PONG ]; do
     take_next_step
     sleep 0.2
   done
 }
 
+# Sets three variables for the functions below: $views from `sentinel_views`, $nodes from `node_states`, and $named,
+# the primary that the Sentinels name.
 take_next_step() {
   replication=$(ask "$self" --user joining info replication)
+  # Redis reports -1 for a replica that has never been connected to its primary.
   if has "$replication" role:slave && ! has "$replication" master_link_down_since_seconds:-1; then
     open_node "it has copied the primary"
     return
@@ -193,7 +215,7 @@ take_next_step() {
 
   views=$(sentinel_views)
   named=$(echo "$views" | cut -d' ' -f1 | sort -u)
-  if [ "$(count "$views" .)" -lt 2 ] || [ "$(count "$named" .)" != 1 ]; then
+  if [ "$(count_lines "$views")" -lt 2 ] || [ "$(count_lines "$named")" != 1 ]; then
     waiting_for "at least two Sentinels to answer, and all that answer to name the same primary"
     return
   fi
@@ -206,10 +228,12 @@ take_next_step() {
   fi
 }
 
-# A primary without a replica has acknowledged no write of its own, and copying it must not erase newer data.
+# Whether this node may replace its data with a copy of the named primary's.
 can_follow() {
-  ! has "$views" , || return 1  # a Sentinel has more flags than "master", so a failover may be near
-  has "$nodes" "^$named open master linked" || { has "$nodes" "^$named open master" && [ "$(newest)" = "$named" ]; }
+  if has "$views" ,; then return 1; fi  # a Sentinel has more flags than "master", so a failover may be near
+  if has "$nodes" "^$named open master linked"; then return 0; fi
+  # A primary without a replica has acknowledged no write of its own, so another node may have newer data.
+  has "$nodes" "^$named open master" && [ "$(newest)" = "$named" ]
 }
 
 follow() {
@@ -217,8 +241,9 @@ follow() {
   tell_self replicaof "${named%:*}" "${named##*:}"
 }
 
-# Sentinel refuses a replica that has long been without a primary, and may promote one that lacks writes.
-# Then the open nodes are restarted, so that all compare their data.
+# Some node is open, but there is no primary to follow. The Sentinels may never mend that: they refuse to promote a
+# replica that has long been without a primary, and may promote one that lacks writes. So after PATIENCE this
+# restarts the open nodes. Then all are closed, and compare their data.
 await_failover() {
   if has "$nodes" ' open .* linked '; then
     waiting_for "the Sentinels to settle on the primary"
@@ -233,7 +258,8 @@ await_failover() {
   reason=
 }
 
-# Each acknowledged write is on two nodes, so any two that still have their data hold them all.
+# No node is open, so the one with the newest data opens. One of the three may be missing: each acknowledged write is
+# on two nodes, so any two that still have their data hold every write between them.
 compare_data() {
   if has "$nodes" ' loading'; then
     waiting_for "the other nodes to load their data"
@@ -241,7 +267,7 @@ compare_data() {
   fi
   if has "$nodes" ' missing'; then
     waiting_for "all nodes to answer, or after $PATIENCE s two that have data"
-    patience_is_over && [ "$(count "$nodes" ' data ')" -ge 2 ] || return
+    if ! patience_is_over || [ "$(count "$nodes" ' data ')" -lt 2 ]; then return; fi
   else
     waiting_for "the node with the newest data to lead"
   fi
@@ -254,7 +280,8 @@ compare_data() {
   fi
 }
 
-# By last write, then by having any data. Of equals it is the named primary, or else the first by address.
+# Prints the address of the node with the newest data. It sorts the nodes by their last write's milliseconds and
+# sequence, then by whether they have any data, then by whether they are the named primary, and last by address.
 newest() {
   echo "$nodes" | awk -v named="$named" 'NF > 2 { print $6, $7, ($5 == "data"), ($1 == named), $1 }' |
     LC_ALL=C sort -k1,1nr -k2,2nr -k3,3nr -k4,4nr -k5,5 | awk 'NR == 1 { print $5 }'
@@ -262,12 +289,15 @@ newest() {
 
 open_node() {
   say "This node opens: $1."
-  # The rewrite records the role for a later start without HA. Sentinels log in again only on a new connection.
+  # CONFIG REWRITE saves the node's role, which a later start without HA checks. CLIENT KILL makes the Sentinels
+  # reconnect, since they log in only on a new connection.
   printf '%s\n' 'config rewrite' multi 'acl setuser default on' 'acl setuser joining off' \
     'client kill type normal' exec | tell_self
 }
 
-tell_self() { kill -0 $$ 2>/dev/null && ask "$self" --user joining "$@" >/dev/null; }
+# $$ is the server's process, since the script ends by replacing itself with redis-server.
+server_is_running() { kill -0 $$ 2>/dev/null; }
+tell_self() { server_is_running && ask "$self" --user joining "$@" >/dev/null; }
 
 # Logs each new reason once, and notes since when it holds.
 waiting_for() {
@@ -280,6 +310,7 @@ waiting_for() {
 patience_is_over() { [ $(($(date +%s) - since)) -ge $PATIENCE ]; }
 has() { echo "$1" | grep -q -- "$2"; }
 count() { echo "$1" | grep -c -- "$2"; }
+count_lines() { count "$1" .; }
 say() { echo "redis.sh: $1"; }
 
 # ---- The commands
@@ -290,10 +321,11 @@ case $role:${HA:-} in
     if [ "${HA:-}" ] && has "$(ask "$self" ping)" ^NOAUTH; then user=joining; fi
     exec redis-cli -p "$PORT" --user $user "$@" ;;
   server:1)
-    : "${NODES:?run mcp-replicas up}" "${SENTINELS:?run mcp-replicas up}"  # or the node would stay closed for good
+    # Fails if either is unset, since the node would then stay closed for good.
+    : "${NODES:?run mcp-replicas up}" "${SENTINELS:?run mcp-replicas up}"
     lock_folder
     write_ha_conf ha_server
-    (exec 9<&- && join) &
+    (exec 9<&- && join) &  # in the background, and without the folder's lock
     exec redis-server ./ha.conf ;;
   sentinel:1)
     lock_folder

@@ -29,7 +29,11 @@ redis_up = Gauge("mcp_replicas_redis_up", "Whether every worker reaches Redis.",
 
 
 class CallMetrics:
-    """Callers choose method and tool names, so only those that the server has become labels."""
+    """This counts and times a worker's answered requests, by method, tool and outcome.
+
+    Callers choose the names that they send, and each label costs memory for good. So a name becomes a label only if
+    the server has that method or tool, and for `MAX_TOOL_LABELS` tools at most. The rest are counted as "other".
+    """
 
     def __init__(self, has_method: Callable[[str], bool], has_tool: Callable[[str], bool]) -> None:
         self._has_method = has_method
@@ -40,7 +44,7 @@ class CallMetrics:
         self._series: dict[tuple[str, str, str], tuple[Counter, Histogram]] = {}
 
     def record(self, method: str, tool: str, outcome: str, seconds: float) -> None:
-        """Written once a loop turn, which costs less."""
+        """Notes one request. The metrics are updated once in each turn of the event loop, which costs less."""
         if not self._unwritten:
             self._call_soon(self._write)
         self._unwritten[method, tool, outcome].append(seconds)
@@ -48,12 +52,12 @@ class CallMetrics:
     def _write(self) -> None:
         while self._unwritten:
             labels, durations = self._unwritten.popitem()
-            calls, latency = self._series.get(labels) or self._admit(*labels)
+            calls, latency = self._series.get(labels) or self._new_series(*labels)
             calls.inc(len(durations))
             for seconds in durations:
                 latency.observe(seconds)
 
-    def _admit(self, method: str, tool: str, outcome: str) -> tuple[Counter, Histogram]:
+    def _new_series(self, method: str, tool: str, outcome: str) -> tuple[Counter, Histogram]:
         if len(self._tools) <= MAX_TOOL_LABELS and (outcome == "ok" or self._has_tool(tool)):
             self._tools.add(tool)
         labels = (method if self._has_method(method) else "other", tool if tool in self._tools else "other")

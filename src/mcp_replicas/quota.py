@@ -1,4 +1,4 @@
-"""How callers share a limit, so that no one of them can use it up. link/prelude.lua applies the same rule in Redis."""
+"""How callers share a limit, so that no one of them can use it up. In Redis the rule is scripts/shared/shares.lua."""
 
 from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
@@ -7,12 +7,9 @@ from typing import Generic, Protocol, TypeVar
 SHARE = 3
 
 
-def has_room(held: int, total: int, amount: int, limit: int) -> bool:
-    """Whether a caller that holds `held` may take `amount` more, when all callers together hold `total`."""
-    return total + amount <= limit and held < SHARE * (limit - total)
-
-
 class _Held(Protocol):
+    """This is anything that counts against one caller's share."""
+
     caller: str
 
 
@@ -20,30 +17,47 @@ _T = TypeVar("_T", bound=_Held)
 
 
 class Shares(Generic[_T]):
-    """A set of things that each belong to a caller. It counts them by caller, and says who may add one more."""
+    """This is a set of things that each count for an amount, and whose amounts together have a limit.
+
+    It sums the amounts by caller, and says who may take more. It refuses nothing itself: ask `has_room` before `add`.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._items: set[_T] = set()
+        self._amounts: dict[_T, int] = {}
         self._held: dict[str, int] = {}
+        self._total = 0
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._amounts)
 
     def __iter__(self) -> Iterator[_T]:
-        return iter(self._items)
+        return iter(self._amounts)
 
-    def has_room_for(self, caller: str) -> bool:
-        return has_room(self._held.get(caller, 0), len(self._items), 1, self._limit)
+    def has_room(self, caller: str, amount: int = 1) -> bool:
+        return self._allows(self._held.get(caller, 0), self._total, amount)
+
+    def could_make_room(self, caller: str, amount: int) -> bool:
+        """Whether the caller would have room if it held nothing."""
+        return self._allows(0, self._total - self._held.get(caller, 0), amount)
 
     def is_held_by(self, caller: str) -> bool:
         return caller in self._held
 
-    def add(self, item: _T) -> None:
-        self._items.add(item)
-        self._held[item.caller] = self._held.get(item.caller, 0) + 1
+    def add(self, item: _T, amount: int = 1) -> None:
+        """Adds to the item's amount. A negative one gives some of it back."""
+        self._amounts[item] = self._amounts.get(item, 0) + amount
+        self._count(item.caller, amount)
 
     def remove(self, item: _T) -> None:
-        self._items.remove(item)
-        if held := self._held.pop(item.caller) - 1:
-            self._held[item.caller] = held
+        """Gives back all that the item holds, if it holds anything."""
+        self._count(item.caller, -self._amounts.pop(item, 0))
+
+    def _allows(self, held: int, total: int, amount: int) -> bool:
+        return total + amount <= self._limit and held < SHARE * (self._limit - total)
+
+    def _count(self, caller: str, amount: int) -> None:
+        self._total += amount
+        held = self._held.pop(caller, 0) + amount
+        if held:
+            self._held[caller] = held

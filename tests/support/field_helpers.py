@@ -13,7 +13,7 @@ from mcp_replicas.deploy.status import totals
 from tests.support.caller import LEGACY, MODERN, Caller, events
 from tests.support.processes import eventually
 
-APP = f"{Path(__file__).with_name('field_server.py')}:mcp"
+APP = f"{Path(__file__).with_name('servers') / 'gated.py'}:mcp"
 PATIENCE = 20
 OUTCOME_UNKNOWN, NOT_APPLIED = -31001, -31002
 TOOLS_CHANGED = "notifications/tools/list_changed"

@@ -18,11 +18,11 @@ from tests.support.processes import eventually
 from tests.support.stack import running_stack
 
 WITHOUT_DEDUPLICATION = """
-from mcp_replicas.state import redis
+from mcp_replicas.redis import lua
 
 check = "if earlier then"
-assert check in redis._WRITE
-redis._WRITE = redis._WRITE.replace(check, "if false then")
+assert check in lua.FILES["write"]
+lua.FILES["write"] = lua.FILES["write"].replace(check, "if false then")
 """
 
 WITHOUT_CLAIMS = """

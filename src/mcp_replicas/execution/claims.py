@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -22,19 +21,7 @@ ORPHAN_GRACE = 1.5
 _POLL_SECONDS = 0.05
 _KEY_NOT_CHECKED = "If you have sent this Idempotency-Key before, that request may have run: retry with the same key"
 
-KEEP_VALUE = Path(__file__).with_name("keep_value.lua").read_text()
-
-_RENEW = """
-local record, me, deadline, lease_ms = KEYS[1], unpack(ARGV)
-if now >= tonumber(deadline) then return false end
-if redis.call('HGET', record, 'owner') == me then
-  redis.call('HSET', record, 'lease', now + lease_ms)
-else
-  redis.call('HSETNX', record, 'lease', 0)
-end
-keep(record, now + RECORD_MS)
-return now + RECORD_MS
-"""
+TAKEN_OVER = b"taken over"
 
 
 class Claims:
@@ -47,15 +34,11 @@ class Claims:
     def __init__(self, redis: RedisClient, settings: Settings) -> None:
         self._redis = redis
         self._records = redis.records
-        self._claim = redis.script(Path(__file__).with_name("claim.lua").read_text(), keys=1)
+        self._claim = redis.script("claim")
         # Outlasts any outage: an ending that never arrived would leave the call unknown for as long as its key lives.
-        self._finish = redis.script(
-            KEEP_VALUE + Path(__file__).with_name("finish.lua").read_text(),
-            keys=1,
-            when_full=True,
-            patience=max(settings.idempotency_seconds, settings.record_seconds, redis.timeout),
-        )
-        self._renew = redis.script(_RENEW, keys=1, when_full=True)
+        max_wait = max(settings.idempotency_seconds, settings.record_seconds, redis.timeout)
+        self._end_claim = redis.script("end_claim", allow_oom=True, max_wait=max_wait)
+        self._renew = redis.script("renew_lease", allow_oom=True)
         self._lease_ms = settings.replica_timeout * 1000
         self._result_bytes = settings.result_bytes
         self._max_keys = settings.max_idempotency_keys
@@ -70,7 +53,7 @@ class Claims:
 
     async def _has_record(self, record: str) -> bool:
         try:
-            return bool(await self._redis.call("EXISTS", self._records + record))
+            return bool(await self._redis.execute("EXISTS", self._records + record))
         except Unavailable as error:
             raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
 
@@ -114,7 +97,7 @@ class Claims:
             await asyncio.sleep(_POLL_SECONDS)
 
     def finish(self, attempt: Attempt, result: bytes) -> "asyncio.Future[Any]":
-        """Stores the result, and need not be awaited. Gives whether another attempt had taken the call over."""
+        """Stores the result, and need not be awaited. Gives `TAKEN_OVER` if another attempt owns the call now."""
         return self._end(attempt, "result", attempt.caller, result if len(result) <= self._result_bytes else b"")
 
     def abandon(self, attempt: Attempt) -> None:
@@ -122,7 +105,7 @@ class Claims:
         self._end(attempt, "abandon")
 
     def _end(self, attempt: Attempt, ending: str, *details: str | bytes) -> "asyncio.Future[Any]":
-        reply = self._finish(self._records + attempt.record, attempt.name, ending, attempt.deadline, *details)
+        reply = self._end_claim(self._records + attempt.record, attempt.name, ending, attempt.deadline, *details)
         unawaited(reply)
         return reply
 

@@ -11,7 +11,7 @@ from .. import metrics
 from ..redis.client import RedisClient
 from ..settings import Settings
 from .attempt import Attempt, Outcome, Phase
-from .claims import Claims
+from .claims import TAKEN_OVER, Claims
 from .idempotency import IdempotencyKey
 from .policy import Policy
 from .replay import Replay, ReplayScripts
@@ -93,10 +93,10 @@ class RedisExecutor(Executor):
         if attempt.policy.may_rerun and outcome.kind in ("unknown", "unavailable"):  # a repeat can do better
             claims.abandon(attempt)
             return outcome
-        was_taken_over = claims.finish(attempt, _encode(outcome))
+        ending = claims.finish(attempt, _encode(outcome))
         if key:  # a caller who has seen the result must be able to get it again, so wait until it is stored
-            await asyncio.wait([was_taken_over], timeout=self._redis_timeout)
-            if was_taken_over.done() and not was_taken_over.exception() and was_taken_over.result():
+            await asyncio.wait([ending], timeout=self._redis_timeout)
+            if ending.done() and not ending.exception() and ending.result() == TAKEN_OVER:
                 return _decode(await claims.result_of_successor(attempt))
         return outcome
 

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
 from ..outcomes import OutcomeUnknown, Unavailable
-from ..redis.client import RedisClient, Script
+from ..redis.client import RedisClient
 from ..redis.commands import unawaited
 from .journal import Reads, decode_reads, is_write
 
@@ -29,12 +28,9 @@ class ReplayScripts:
     """These are the scripts that all replays of a worker share."""
 
     def __init__(self, redis: RedisClient) -> None:
-        def script(name: str) -> Script:
-            return redis.script(Path(__file__).with_name(f"{name}.lua").read_text(), keys=1, when_full=True)
-
         self.redis = redis
-        self.take_over, self.close = script("take_over"), script("close")
-        self.read_field = redis.script("return redis.call('HGET', KEYS[1], ARGV[1])", keys=1, lane="bulk")
+        self.take_over = redis.script("take_over", allow_oom=True)
+        self.close = redis.script("close_record", allow_oom=True)
 
 
 class Replay:
@@ -46,7 +42,7 @@ class Replay:
     """
 
     def __init__(self, scripts: ReplayScripts, record: str, deadline: Callable[[], int]) -> None:
-        self.name = scripts.redis.token()
+        self.name = scripts.redis.unique_id()
         self._scripts = scripts
         self._record = scripts.redis.records + record
         self._deadline = deadline
@@ -73,7 +69,8 @@ class Replay:
                 self.fail(TOO_LATE)
 
     async def _load_reads(self, batches: int) -> None:
-        asked = [self._scripts.read_field(self._record, f"reads {number}") for number in range(1, batches + 1)]
+        fields = [f"reads {number}" for number in range(1, batches + 1)]
+        asked = [self._scripts.redis.execute("HGET", self._record, field, pipeline="bulk") for field in fields]
         for batch in await self._ask(asyncio.gather(*asked)):
             if not batch:  # dropped for lack of room
                 raise self.fail(NOT_KEPT)
@@ -119,7 +116,7 @@ class Replay:
         await self.begin()
         if self._writes_to_repeat:
             raise self.fail(DIVERGED)
-        if not self._was_closed and not await self._ask(self._scripts.close(self._record, self.name)):
+        if not self._was_closed and await self._ask(self._scripts.close(self._record, self.name)) != b"closed":
             raise self.fail(SUPERSEDED)
 
     async def _ask(self, answer: Awaitable[Any]) -> Any:

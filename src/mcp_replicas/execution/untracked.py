@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Coroutine
 from contextvars import ContextVar
-from pathlib import Path
 from time import time
 from typing import Any, TypeVar
 
@@ -31,7 +30,7 @@ class UntrackedWrites:
 
     def __init__(self, redis: RedisClient) -> None:
         self._records = redis.records
-        self._mark_record = redis.script(Path(__file__).with_name("untracked.lua").read_text(), keys=1, when_full=True)
+        self._mark_record = redis.script("mark_untracked", allow_oom=True)
         # The attempts that are not marked yet, each with its mark if that is on its way.
         self._unmarked: dict[Attempt, asyncio.Future[Any] | None] = {}
 
@@ -52,11 +51,11 @@ class UntrackedWrites:
         self._unmarked.update(marks)
         await asyncio.wait(marks.values())
         for attempt, mark in marks.items():
-            if not mark.exception() and mark.result():
+            if not mark.exception() and mark.result() == b"marked":
                 self.stop_watching(attempt)
             elif attempt in self._unmarked:
                 self._unmarked[attempt] = None  # the next write asks again
-        if not all(mark.result() for mark in marks.values()):
+        if any(mark.result() == b"superseded" for mark in marks.values()):
             raise OutcomeUnknown(
                 f"this thread is tied to no call, and may be part of one that has moved. {HOW_TO_TIE_A_THREAD}"
             )

@@ -42,7 +42,7 @@ class KeyRing:
         """Repeated, so that a Redis that lost the key gets it back."""
         if GENERATED in self._keys:
             key = redis.prefix + "state-key"  # GET first, since a full Redis refuses even a SET that would do nothing
-            earlier = await redis.call("GET", key) or await redis.call("SET", key, self._generated, "NX", "GET")
+            earlier = await redis.execute("GET", key) or await redis.execute("SET", key, self._generated, "NX", "GET")
             if earlier and earlier.decode() != self._generated:
                 self._generated = earlier.decode()
                 self.codec = self._build()

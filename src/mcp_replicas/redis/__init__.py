@@ -1,1 +1,26 @@
-"""A worker's connections to Redis: `RedisClient` for commands, `Subscriber` for what other workers say."""
+"""How a worker talks to Redis. The packages above this one decide what to store; this one gets it there.
+
+A worker has one `RedisClient` (client.py) for all its commands. That has three *pipelines* (pipeline.py), each one
+connection that carries the commands of many calls in batches. After a fault a pipeline reconnects and sends every
+unanswered command again, so **every command must be safe to run twice**. address.py finds the primary, and
+durability.py makes sure that a write that Redis has acknowledged is also kept.
+
+Whatever must happen in one step is a Lua script in scripts/, which lua.py loads. Each begins with a header that gives
+its keys, arguments and replies.
+
+| Scripts | Run by |
+|---|---|
+| claim, renew_lease, end_claim, take_over, close_record, mark_untracked | execution/ |
+| read, write | state/ |
+| create_session, find_session, delete_session, expire_sessions, set_log_level, set_subscribed | sessions/ |
+| append_event, attach_reader, read_log, save_position, broadcast | sessions/ |
+| open_client_request, close_client_request, deliver_reply | sessions/ |
+| rate_limit | transport/ |
+| announce, newest_broadcast, barrier | this package |
+
+Workers also send each other messages, through Redis streams. A worker's `Subscriber` (subscriber.py) waits for those
+on a connection of its own, and renews the key by which the others know that this worker is alive.
+
+Every key of a deployment starts with `mcpr<FORMAT>:{<name>}:`. Two releases share one Redis during a rollout, so
+what is stored under a format's number must stay readable by both.
+"""

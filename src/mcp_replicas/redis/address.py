@@ -13,7 +13,10 @@ CONNECT_TIMEOUT = 1.0
 
 
 class Address:
-    """`redis://`, `rediss://`, `unix://`, or `redis[s]+sentinel://host:port,host:port/name`."""
+    """An address opens connections to the primary, which it asks the Sentinels for each time if the URL names any.
+
+    The URL is `redis://`, `rediss://`, `unix://`, or `redis[s]+sentinel://host:port,host:port/name`.
+    """
 
     def __init__(self, url: str) -> None:
         try:
@@ -51,7 +54,7 @@ class Address:
             return {}
         options = {name: value for name, value in self._options.items() if name not in ("host", "db")}
         options |= {"socket_timeout": CONNECT_TIMEOUT, "ssl": self._class is not Connection}
-        # Starts with another Sentinel each time, so that one that is down delays only some attempts.
+        # Starts with another Sentinel each time, so that one that is down delays only some connections.
         self.sentinels.append(self.sentinels.pop(0))
         async with Sentinel(self.sentinels, sentinel_kwargs=options) as sentinel:
             host, port = await sentinel.discover_master(self._service)

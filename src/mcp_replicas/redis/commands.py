@@ -13,8 +13,8 @@ Argument = bytes | str | int
 pack_command = cast(Callable[[tuple[Argument, ...]], bytes], hiredis.pack_command)  # its stub allows one item
 
 
-async def exchange(connection: AbstractConnection, commands: list[bytes]) -> list[Any]:
-    """One reply or refusal for each command. Raises where reconnecting may help."""
+async def round_trip(connection: AbstractConnection, commands: list[bytes]) -> list[Any]:
+    """Sends the commands together, and returns a reply or a refusal for each. Raises where reconnecting may help."""
     await connection.send_packed_command(b"".join(commands), check_health=False)
     replies = []
     for _ in commands:
@@ -30,5 +30,5 @@ async def exchange(connection: AbstractConnection, commands: list[bytes]) -> lis
 
 
 def unawaited(answer: "asyncio.Future[Any]") -> None:
-    """For a command whose failure others already handle: the link logs the fault, and records expire."""
+    """For a command whose failure others already handle: the pipeline logs the fault, and records expire."""
     answer.add_done_callback(lambda done: done.cancelled() or done.exception())

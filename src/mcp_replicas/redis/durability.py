@@ -9,7 +9,8 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from ..settings import Settings
-from .commands import exchange, pack_command
+from . import lua
+from .commands import pack_command, round_trip
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +20,12 @@ FAILOVER_SECONDS = 30
 
 _ONLINE_REPLICA = re.compile(r"state=online.*\blag=(\d+)")
 _INFO = pack_command(("INFO", "memory", "replication"))
-_BARRIER = "#!lua flags=allow-oom\nreturn redis.call('SET', KEYS[1], '', 'PX', 60000)"  # a full Redis still reads
 # The bundled Redis nodes compare this stream's last id when they restart: see services/redis.sh.
-# An outside Redis may forbid the key, and has no use for it.
-_BARRIER_WITH_SENTINELS = _BARRIER.replace("\n", "\nredis.pcall('XADD', 'mcpr:last-write', 'MAXLEN', 1, '*', '', '')\n")
+_LAST_WRITE = "mcpr:last-write"
 
 
 class Durability:
-    """Judges the Redis at the other end of a connection, and makes a batch wait for that Redis's replicas.
+    """This checks the Redis at the other end of a connection, and makes a batch wait for that Redis's replicas.
 
     A Redis that could lose an acknowledged write raises `ConnectionError`, and so counts as unavailable.
     """
@@ -34,27 +33,28 @@ class Durability:
     def __init__(self, settings: Settings, prefix: str, *, has_sentinels: bool) -> None:
         self._fixed_acks = 1 if settings.redis_acks is None and has_sentinels else settings.redis_acks
         self._never_evicts = settings.redis_never_evicts
-        barrier = _BARRIER_WITH_SENTINELS if has_sentinels else _BARRIER
-        self._barrier = pack_command(("EVAL", barrier, 1, prefix + "barrier"))
+        barrier = lua.source_of("barrier", {}, allow_oom=True)  # so that a full Redis can still be read
+        arguments = (_LAST_WRITE,) if has_sentinels else ()
+        self._barrier = pack_command(("EVAL", barrier, lua.key_count("barrier"), prefix + "barrier", *arguments))
         self._replicas_seen_at: dict[str, float] = {}  # by replication id, which a failover changes
 
     async def inspect(self, connection: AbstractConnection) -> int:
         """Returns how many replicas must have a write before it is acknowledged."""
-        (reply,) = await exchange(connection, [_INFO])
+        (reply,) = await round_trip(connection, [_INFO])
         lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []
         info = {name: value for name, _, value in (line.partition(":") for line in lines)}
         if info.get("role") == "slave":
             raise exceptions.ConnectionError("it is a replica, not the primary")
         if info.get("maxmemory") != "0" and info.get("maxmemory_policy", "noeviction") != "noeviction":
             raise exceptions.ConnectionError("it may evict counts: set its maxmemory-policy to noeviction")
-        vouchers = []
+        remedies = []
         if "maxmemory_policy" not in info and not self._never_evicts:
-            vouchers.append("MCP_REPLICAS_REDIS_NEVER_EVICTS=1 if its maxmemory-policy is noeviction")
+            remedies.append("MCP_REPLICAS_REDIS_NEVER_EVICTS=1 if its maxmemory-policy is noeviction")
         if "role" not in info and self._fixed_acks is None:
-            vouchers.append("MCP_REPLICAS_REDIS_ACKS to 1 if it has replicas and to 0 if not")
-        if vouchers:
+            remedies.append("MCP_REPLICAS_REDIS_ACKS to 1 if it has replicas and to 0 if not")
+        if remedies:
             raise exceptions.ConnectionError(
-                f"INFO does not show whether it may lose counts. Allow INFO, or set {', and '.join(vouchers)}"
+                f"INFO does not show whether it may lose counts. Allow INFO, or set {', and '.join(remedies)}"
             )
         return self._acks_for(info) if self._fixed_acks is None else self._fixed_acks
 
@@ -69,11 +69,11 @@ class Durability:
             del self._replicas_seen_at[primary]
         return int(primary in self._replicas_seen_at)
 
-    async def exchange_replicated(self, connection: AbstractConnection, batch: list[bytes], acks: int) -> list[Any]:
+    async def replicated_round_trip(self, connection: AbstractConnection, batch: list[bytes], acks: int) -> list[Any]:
         """The batch's replies, once `acks` replicas have all that it wrote or read."""
         # WAIT covers only this connection's last write, and a repeat or a read makes none: so write first.
         wait = pack_command(("WAIT", acks, WAIT_MS))
-        *replies, written, confirmed = await exchange(connection, [*batch, self._barrier, wait])
+        *replies, written, confirmed = await round_trip(connection, [*batch, self._barrier, wait])
         if isinstance(written, Exception):
             raise exceptions.ConnectionError(f"it refused a write: {written}")
         if isinstance(confirmed, Exception):

@@ -13,35 +13,35 @@ from redis.asyncio.connection import AbstractConnection
 from .. import metrics
 from ..outcomes import OutcomeUnknown, Unavailable
 from .address import Address
-from .commands import exchange, pack_command
+from .commands import pack_command, round_trip
 from .durability import Durability
 
 logger = logging.getLogger(__name__)
 
-ATTEMPT_TIMEOUT = 2.0
+ROUND_TRIP_TIMEOUT = 2.0  # after which a connection is given up, and its batch is sent again on a new one
 RECONNECT_DELAY = 0.1
 BATCH_BYTES = 2 * 2**20
 SLOWEST_BYTES_A_SECOND = 2 * 2**20  # a large batch gets this much more time
 INSPECTION_INTERVAL = 1.0
-MAX_PATIENT = 5000  # commands that may wait longer than usual, so that a long outage cannot fill the memory
+MAX_LONG_WAITS = 5000  # commands that may wait longer than usual, so that a long outage cannot fill the memory
 
 
 class Command:
-    """A command that waits for its reply.
+    """This is a command that waits for its reply, which it gives to the future `answer`.
 
     `size` counts the bytes that it moves, both ways. `has_effect` says whether it changes the user's data.
-    It fails once Redis has been away for `patience` seconds.
+    It fails once Redis has been away for `max_wait` seconds.
     """
 
-    __slots__ = ("answer", "has_effect", "packed", "patience", "queued_at", "sends", "size")
+    __slots__ = ("answer", "has_effect", "max_wait", "packed", "queued_at", "sends", "size")
 
     def __init__(
-        self, packed: bytes, size: int, has_effect: bool, patience: float, answer: "asyncio.Future[Any]"
+        self, packed: bytes, size: int, has_effect: bool, max_wait: float, answer: "asyncio.Future[Any]"
     ) -> None:
         self.packed = packed
         self.size = size
         self.has_effect = has_effect
-        self.patience = patience
+        self.max_wait = max_wait
         self.answer = answer
         self.queued_at = monotonic()
         self.sends = 0
@@ -53,18 +53,18 @@ class Command:
 
 
 class Pipeline:
-    """Sends commands in the order given, and connects when it has the first.
+    """A pipeline sends commands in the order given, on one connection, which it opens when it has the first.
 
     After a fault it reconnects and resends, so every command must be safe to repeat. A command that fails raises
     `OutcomeUnknown` if it may have had an effect, and otherwise `Unavailable`. A long queue alone fails no command.
     """
 
-    def __init__(self, address: Address, durability: Durability, scripts: Sequence[str], usual_patience: float) -> None:
+    def __init__(self, address: Address, durability: Durability, scripts: Sequence[str], usual_wait: float) -> None:
         self.fault: str | None = "not connected yet"
         self._address = address
         self._durability = durability
         self._scripts = scripts
-        self._usual_patience = usual_patience
+        self._usual_wait = usual_wait
         self._queue: deque[Command] = deque()
         self._has_work = asyncio.Event()
         self._connection: AbstractConnection | None = None
@@ -84,10 +84,10 @@ class Pipeline:
         try:
             while True:
                 await self._has_work.wait()
-                watchdog = _Watchdog(ATTEMPT_TIMEOUT)
+                watchdog = _Watchdog(ROUND_TRIP_TIMEOUT)
                 try:
                     async with watchdog.timeout:
-                        await self._attempt(watchdog)
+                        await self._send_batch(watchdog)
                 except Exception as error:  # whatever it was, calls must not wait for ever
                     watchdog.stop()
                     await self._recover(str(error) or "no answer", watchdog.waited)
@@ -98,7 +98,7 @@ class Pipeline:
         finally:
             await self._disconnect()
 
-    async def _attempt(self, watchdog: "_Watchdog") -> None:
+    async def _send_batch(self, watchdog: "_Watchdog") -> None:
         connection = self._connection or await self._connect()
         if monotonic() >= self._inspect_at:
             self._acks = await self._durability.inspect(connection)
@@ -112,15 +112,15 @@ class Pipeline:
                 break
         watchdog.allowed += size / SLOWEST_BYTES_A_SECOND
         if self._acks:
-            self._deliver(await self._durability.exchange_replicated(connection, batch, self._acks))
+            self._deliver(await self._durability.replicated_round_trip(connection, batch, self._acks))
         else:
-            self._deliver(await exchange(connection, batch))
+            self._deliver(await round_trip(connection, batch))
 
     async def _connect(self) -> AbstractConnection:
         self._connection = connection = await self._address.connect()
         self._inspect_at = 0
         loads = [pack_command(("SCRIPT", "LOAD", source)) for source in self._scripts]
-        for reply in await exchange(connection, loads):
+        for reply in await round_trip(connection, loads):
             if isinstance(reply, Exception):
                 raise exceptions.ConnectionError(f"it refused SCRIPT LOAD: {reply}")
         return connection
@@ -147,11 +147,11 @@ class Pipeline:
         self._down_since = down_since = self._down_since or now - waited
         queued, self._queue = self._queue, deque()
         for command in queued:
-            patience = command.patience if len(self._queue) < MAX_PATIENT else self._usual_patience
-            if now < max(command.queued_at, down_since) + patience:
+            max_wait = command.max_wait if len(self._queue) < MAX_LONG_WAITS else self._usual_wait
+            if now < max(command.queued_at, down_since) + max_wait:
                 self._queue.append(command)
             else:
-                command.fail(f"Redis was unavailable for {patience:g} s", may_have_run=command.sends > 0)
+                command.fail(f"Redis was unavailable for {max_wait:g} s", may_have_run=command.sends > 0)
         await asyncio.sleep(RECONNECT_DELAY)
 
     async def _disconnect(self) -> None:
@@ -161,7 +161,7 @@ class Pipeline:
 
 
 class _Watchdog:
-    """Expires `timeout` after `allowed` seconds in which the event loop was running.
+    """A watchdog expires its `timeout` after `allowed` seconds in which the event loop was running.
 
     It counts ticks and not the clock's time, since a loop that a tool kept busy says nothing about Redis.
     """

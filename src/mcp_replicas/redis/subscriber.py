@@ -4,123 +4,111 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from redis.asyncio.connection import AbstractConnection
 
 from .client import RedisClient
-from .commands import Argument, exchange, pack_command, unawaited
-from .pipeline import ATTEMPT_TIMEOUT, RECONNECT_DELAY
+from .commands import Argument, pack_command, round_trip, unawaited
+from .pipeline import RECONNECT_DELAY, ROUND_TRIP_TIMEOUT
 
 logger = logging.getLogger(__name__)
 
 BLOCK_MS = 1000
 PRESENCE_MS = 3000
-LOGS = ("signals", "changes")
-LOG_ENTRIES = 10_000
-LOG_ENTRY_BYTES = 2304  # room for a notification about the longest URI that a session may subscribe to
-
-# For the scripts that call `tell` or `broadcast`.
-MESSAGES_LUA = (
-    f"local LOG_ENTRIES, LOG_ENTRY_BYTES = {LOG_ENTRIES}, {LOG_ENTRY_BYTES}\n"
-    + Path(__file__).with_name("messages.lua").read_text()
-)
-
-_NEWEST = """
-local newest = redis.call('XREVRANGE', PREFIX .. ARGV[1], '+', '-', 'COUNT', 1)[1]
-return newest and newest[1] or broadcast(ARGV[1], '')
-"""
-# Workers of release 0.1 leave the value empty. sessions/reply.lua tells them from newer ones by that.
-_ANNOUNCE = f"redis.call('SET', KEYS[1], '2', 'PX', {PRESENCE_MS})"
 
 
 @dataclass
-class Feed:
-    """One stream that the mailbox follows.
+class Cursor:
+    """A cursor is the subscriber's place in one Redis stream, and the callbacks for what it finds there.
 
-    `hear` gets each message, with `position` already at it. A log also has empty messages, which only take up a
-    position. `restarted` is called when `position` is set to the log's end, and then `missed` if that skipped any.
+    `on_message` gets each message, with `position` already at it. An empty message only takes up a position.
+    `on_restart` is called when `position` jumps to the stream's end, and then `on_missed` if that skipped anything.
     """
 
-    hear: Callable[[bytes], object] = lambda message: None
-    restarted: Callable[[], None] = lambda: None
-    missed: Callable[[], None] = lambda: None
+    key: str
+    on_message: Callable[[bytes], object] = lambda message: None
+    on_restart: Callable[[], None] = lambda: None
+    on_missed: Callable[[], None] = lambda: None
     position: bytes = b"0-0"
 
 
 class Subscriber:
-    """The worker's own inbox, and two logs that all workers follow."""
+    """The subscriber receives what other workers send to this one, in order, while `run` is running.
+
+    `inbox` has the messages for this worker alone. `signals` and `changes` are broadcasts, which every worker follows
+    from the time of its start. `following` is set once the subscriber has found its place in those.
+    """
 
     def __init__(self, redis: RedisClient, worker: str) -> None:
-        self.inbox, self.signals, self.changes = Feed(), Feed(), Feed()
+        self.inbox = Cursor(f"{redis.prefix}inbox:{worker}")
+        self.signals, self.changes = Cursor(f"{redis.prefix}signals"), Cursor(f"{redis.prefix}changes")
         self.following = asyncio.Event()
         self._redis = redis
-        self._presence = f"{redis.prefix}worker:{worker}"
-        self._logs = dict(zip(LOGS, (self.signals, self.changes), strict=True))
+        self._presence_key = f"{redis.prefix}worker:{worker}"
+        self._broadcasts = self.signals, self.changes
         # The inbox comes first, so that a subscription is known before the change that followed it.
-        self._inbox_key = f"{redis.prefix}inbox:{worker}"
-        self._feeds = {self._inbox_key: self.inbox} | {redis.prefix + log: feed for log, feed in self._logs.items()}
-        self._newest = redis.script(MESSAGES_LUA + _NEWEST, when_full=True)
-        self._set_presence = redis.script(_ANNOUNCE, keys=1, when_full=True)
+        self._cursors = {cursor.key: cursor for cursor in (self.inbox, *self._broadcasts)}
+        self._newest = redis.script("newest_broadcast", allow_oom=True)
+        self._set_presence = redis.script("announce", allow_oom=True)
 
-    async def be_present(self) -> None:
-        """Others take a worker for dead once this key is gone."""
+    async def keep_announcing(self) -> None:
+        """Renews the worker's presence key three times in its lifetime. Others take it for dead once that is gone."""
         try:
             while True:
                 await asyncio.wait([self._announce()])
-                await asyncio.sleep(PRESENCE_MS / 3000)
+                await asyncio.sleep(PRESENCE_MS / 1000 / 3)
         finally:
-            unawaited(self._redis.call("DEL", self._presence, self._inbox_key))
+            unawaited(self._redis.execute("DEL", self._presence_key, self.inbox.key))
 
     def _announce(self) -> "asyncio.Future[object]":
-        unawaited(answer := self._set_presence(self._presence))
+        answer = self._set_presence(self._presence_key, PRESENCE_MS)
+        unawaited(answer)
         return answer
 
     async def run(self) -> None:
         while True:
             connection = None
             try:
-                async with asyncio.timeout(ATTEMPT_TIMEOUT):
+                async with asyncio.timeout(ROUND_TRIP_TIMEOUT):
                     connection = await self._redis.address.connect()
                 await self._announce()
                 while True:
                     await self._read(connection)
             except Exception as error:
-                logger.debug("The mailbox will reconnect: %s", error)
+                logger.debug("The subscriber will reconnect: %s", error)
                 await asyncio.sleep(RECONNECT_DELAY)
             finally:
                 if connection:
                     await connection.disconnect(nowait=True)
 
     async def _read(self, connection: AbstractConnection) -> None:
-        positions = [feed.position for feed in self._feeds.values()]
+        positions = [cursor.position for cursor in self._cursors.values()]
         block = ("BLOCK", BLOCK_MS) if self.following.is_set() else ("COUNT", 1)
-        # While the last entry heard is still in a log, nothing after it was trimmed or lost in a failover.
-        checks = [
-            ("XRANGE", self._redis.prefix + log, feed.position, feed.position) for log, feed in self._logs.items()
-        ]
-        commands: list[tuple[Argument, ...]] = [("XREAD", *block, "STREAMS", *self._feeds, *positions), *checks]
-        async with asyncio.timeout(BLOCK_MS / 1000 + ATTEMPT_TIMEOUT):
-            streams, *intact = await exchange(connection, [pack_command(command) for command in commands])
+        # While the last entry received is still in its stream, nothing after it was trimmed or lost in a failover.
+        checks = [("XRANGE", cursor.key, cursor.position, cursor.position) for cursor in self._broadcasts]
+        commands: list[tuple[Argument, ...]] = [("XREAD", *block, "STREAMS", *self._cursors, *positions), *checks]
+        async with asyncio.timeout(BLOCK_MS / 1000 + ROUND_TRIP_TIMEOUT):
+            streams, *intact = await round_trip(connection, [pack_command(command) for command in commands])
         if isinstance(streams, Exception):
             raise streams
         news = {key.decode(): entries for key, entries in streams or ()}
-        for (log, feed), found in zip(self._logs.items(), intact, strict=True):
-            if not found:
-                news.pop(self._redis.prefix + log, None)
-                feed.position = await self._newest(log)
-                feed.restarted()
+        for cursor, is_intact in zip(self._broadcasts, intact, strict=True):
+            if not is_intact:
+                news.pop(cursor.key, None)
+                cursor.position = await self._newest(cursor.key)
+                cursor.on_restart()
                 if self.following.is_set():
-                    feed.missed()
+                    cursor.on_missed()
         self.following.set()
         for key, entries in news.items():
-            self._deliver(self._feeds[key], entries)
+            self._deliver(self._cursors[key], entries)
 
-    def _deliver(self, feed: Feed, entries: list[tuple[bytes, tuple[bytes, bytes]]]) -> None:
-        for feed.position, (_, message) in entries:
+    def _deliver(self, cursor: Cursor, entries: list[tuple[bytes, tuple[bytes, bytes]]]) -> None:
+        for position, (_, message) in entries:
+            cursor.position = position
             try:
-                feed.hear(message)
+                cursor.on_message(message)
             except Exception:
                 logger.exception("Could not handle a message from another worker")
-        if feed is self.inbox:
-            unawaited(self._redis.call("XTRIM", self._inbox_key, "MINID", feed.position))
+        if cursor is self.inbox:
+            unawaited(self._redis.execute("XTRIM", cursor.key, "MINID", cursor.position))

@@ -17,7 +17,7 @@ from ..hosts.server import HostedServer
 from ..hosts.thread_pools import carry_attempts_into_pools
 from ..outcomes import Unavailable
 from ..redis.client import RedisClient
-from ..redis.pipeline import ATTEMPT_TIMEOUT
+from ..redis.pipeline import ROUND_TRIP_TIMEOUT
 from ..redis.subscriber import Subscriber
 from ..sessions.changes import Changes, Position, RedisChanges
 from ..sessions.memory import MemorySessions
@@ -66,7 +66,7 @@ class Worker:
             signals = Signals(id)
             self._sessions = SessionManager(settings, MemorySessions(settings, signals), signals, names)
         if server.bus and server.has_own_bus:  # it already spans the replicas
-            server.bus.subscribe(self._changes.hear)
+            server.bus.subscribe(self._changes.deliver)
         elif server.bus:
             self._changes.listeners.add(_BusListeners(server.divert_bus(self._changes.publish)))
         self._admission = Admission(settings, self._redis)
@@ -80,13 +80,13 @@ class Worker:
         if isinstance(self._executor, RedisExecutor):
             jobs.append(_repeat(self._executor.renew_leases, self._executor.renewal_interval))
         if self._subscriber:
-            jobs += [self._subscriber.be_present(), self._subscriber.run()]
+            jobs += [self._subscriber.keep_announcing(), self._subscriber.run()]
         tasks = [asyncio.create_task(job) for job in jobs]
         current.bind(current.Binding(self._backend))
         carry_attempts_into_pools()
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._admission.ready.wait(), ATTEMPT_TIMEOUT)
+                await asyncio.wait_for(self._admission.ready.wait(), ROUND_TRIP_TIMEOUT)
             yield
         finally:
             current.bind(None)
@@ -135,7 +135,7 @@ class Worker:
 
     async def _expire_sessions(self) -> None:
         if self._sessions:
-            metrics.sessions.set(await self._sessions.store.sweep())
+            metrics.sessions.set(await self._sessions.store.expire_idle())
 
 
 class _BusListeners:
@@ -144,10 +144,10 @@ class _BusListeners:
     def __init__(self, deliver: Callable[[ServerEvent], None]) -> None:
         self._deliver = deliver
 
-    def hear(self, position: Position, change: ServerEvent) -> None:
+    def on_change(self, position: Position, change: ServerEvent) -> None:
         self._deliver(change)
 
-    def missed(self) -> None:
+    def on_missed(self) -> None:
         """Each listen stream ends itself."""
 
 

@@ -1,8 +1,11 @@
 """Change notifications, from whichever worker publishes one to the listeners on every worker."""
 
 import asyncio
+import bisect
 import contextlib
 import secrets
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from mcp.shared.subscriptions import (
@@ -16,10 +19,12 @@ from mcp.shared.subscriptions import (
 from pydantic_core import from_json, to_json
 
 from ..outcomes import Unavailable
-from ..redis.client import RedisClient
-from ..redis.subscriber import MESSAGES_LUA, Subscriber
-from .change_history import ChangeHistory, Entry
-from .change_history import Position as Position
+from ..redis.client import BROADCAST_ENTRIES, RedisClient
+from ..redis.subscriber import Subscriber
+from .session import MAX_URI_LENGTH
+
+Position = tuple[int, int]  # a change's place in the order of all changes; in Redis, its entry's id
+Entry = tuple[Position, ServerEvent | None]  # None takes up a position, and concerns no session
 
 LIST_CHANGES: dict[ServerEvent, str] = {
     ToolsListChanged(): "notifications/tools/list_changed",
@@ -27,18 +32,19 @@ LIST_CHANGES: dict[ServerEvent, str] = {
     ResourcesListChanged(): "notifications/resources/list_changed",
 }
 MAX_BACKLOG = 1000  # changes that wait for one slow reader
-_LOST = b"lost"
-_PAGE = 1000
-
-_PUBLISH = "if is_first_send('streams', ARGV[1]) then broadcast('changes', ARGV[2]) end"
-_READ_BACK = "return redis.call('XREVRANGE', PREFIX .. 'changes', ARGV[1], '-', 'COUNT', ARGV[2])"
+CAPACITY = BROADCAST_ENTRIES + 1000  # of a history; Redis trims its stream only roughly
+_LOST = b"lost"  # broadcast in the place of changes that could not be published
+_LOAD_COUNT = 1000  # entries read back from Redis at a time
+_LISTS = None  # the topic of every change to a list, since every session wants those
 
 
 class Listener(Protocol):
-    def hear(self, position: Position, change: ServerEvent) -> None: ...
+    """A listener is told of each change that its worker gets, in order. Its methods must not block."""
 
-    def missed(self) -> None:
-        """Some changes will never be heard."""
+    def on_change(self, position: Position, change: ServerEvent) -> None: ...
+
+    def on_missed(self) -> None:
+        """Some changes will never arrive."""
 
 
 def as_notification(change: ServerEvent) -> bytes:
@@ -56,8 +62,79 @@ def format_position(position: Position) -> str:
     return f"{position[0]}-{position[1]}"
 
 
+class ChangeHistory:
+    """This is a worker's copy of the latest changes, with no gap, from which all its GET streams catch up.
+
+    Entries are also indexed by topic, so the work of catching up does not depend on the number of unrelated changes.
+    """
+
+    def __init__(self, start: Position) -> None:
+        self._entries: OrderedDict[Position, ServerEvent | None] = OrderedDict({start: None})
+        self._by_topic: dict[str | None, list[Position]] = {}
+
+    def __contains__(self, position: Position) -> bool:
+        return position in self._entries
+
+    @property
+    def oldest(self) -> Position:
+        return next(iter(self._entries))
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._entries) >= CAPACITY
+
+    def append(self, position: Position, change: ServerEvent | None) -> None:
+        if self.is_full:
+            self._drop_oldest()
+        self._put(position, change)
+
+    def prepend(self, newest_first: Iterable[Entry]) -> None:
+        """The first must be at `oldest`, of which only the position may be known so far."""
+        for position, change in newest_first:
+            if self.is_full:
+                return
+            if self._entries.get(position) is None:
+                self._put(position, change)
+                self._entries.move_to_end(position, last=False)
+
+    def after(self, position: Position, uris: Collection[str], most: int) -> list[tuple[Position, ServerEvent]] | None:
+        """The changes to lists and to these URIs, in order. None if some are not known, or there are over `most`."""
+        if position < self.oldest:
+            return None
+        found: list[Position] = []
+        for topic in (_LISTS, *uris):
+            positions = self._by_topic.get(topic)
+            if positions and positions[-1] > position:
+                found += positions[bisect.bisect_right(positions, position) :]
+                if len(found) > most:
+                    return None
+        return [(at, change) for at in sorted(found) if (change := self._entries[at])]
+
+    def _put(self, position: Position, change: ServerEvent | None) -> None:
+        if isinstance(change, ResourceUpdated) and len(change.uri) > MAX_URI_LENGTH:
+            change = None
+        self._entries[position] = change
+        if change:
+            bisect.insort(self._by_topic.setdefault(_topic_of(change), []), position)
+
+    def _drop_oldest(self) -> None:
+        _, change = self._entries.popitem(last=False)
+        if change:
+            positions = self._by_topic[_topic_of(change)]
+            del positions[0]
+            if not positions:
+                del self._by_topic[_topic_of(change)]
+
+
+def _topic_of(change: ServerEvent) -> str | None:
+    return change.uri if isinstance(change, ResourceUpdated) else _LISTS
+
+
 class Changes:
-    """Within this process. A change is in `history` before any listener hears of it."""
+    """This passes each published change to the `listeners` in this process, after adding it to `history`.
+
+    `position` is that of the newest change.
+    """
 
     def __init__(self) -> None:
         self.listeners: set[Listener] = set()
@@ -65,9 +142,10 @@ class Changes:
         self.history = ChangeHistory(self.position)
 
     async def publish(self, change: ServerEvent) -> None:
-        self.hear(change)
+        self.deliver(change)
 
-    def hear(self, change: ServerEvent) -> None:
+    def deliver(self, change: ServerEvent) -> None:
+        """Gives a change the next position, and tells the listeners in this process only."""
         self._add((self.position[0], self.position[1] + 1), change)
 
     async def report_losses(self) -> None:
@@ -82,19 +160,21 @@ class Changes:
         self.history.append(position, change)
         if change:
             for listener in tuple(self.listeners):
-                listener.hear(position, change)
+                listener.on_change(position, change)
 
 
 class RedisChanges(Changes):
-    """Through a log in Redis. A worker reads what that held before its start once, when a stream first needs it."""
+    """This publishes changes to a Redis stream, from which every worker gets them at the same positions.
+
+    What that stream held before the worker's start is read once, when a client first resumes from there.
+    """
 
     def __init__(self, redis: RedisClient, subscriber: Subscriber) -> None:
         super().__init__()
-        self._token = redis.token
-        self._feed = feed = subscriber.changes
-        feed.hear, feed.restarted, feed.missed = self._hear_message, self._restart, self._missed
-        self._publish = redis.script(MESSAGES_LUA + _PUBLISH, lane="streams")
-        self._read_back = redis.script(_READ_BACK, lane="streams", when_full=True)
+        self._redis = redis
+        self._cursor = cursor = subscriber.changes
+        cursor.on_message, cursor.on_restart, cursor.on_missed = self._on_message, self._restart, self._on_missed
+        self._broadcast = redis.script("broadcast", pipeline="streams")
         self._has_lost_one = False
         self._loading: asyncio.Task[None] | None = None
         self._restart()
@@ -118,15 +198,15 @@ class RedisChanges(Changes):
         return position in self.history
 
     async def _load(self, history: ChangeHistory) -> None:
-        """Extends the history back to the start of the log, or to where a change was lost."""
+        """Extends the history back to the start of the Redis stream, or to where a change was lost."""
         try:
             while not history.is_full:
                 oldest = history.oldest
-                page = await self._read(oldest, _PAGE)
-                if not page or page[0][0] != oldest:
+                older = await self._read(oldest, _LOAD_COUNT)
+                if not older or older[0][0] != oldest:
                     return
                 entries: list[Entry] = []
-                for position, message in page:
+                for position, message in older:
                     entries.append((position, _parse(message)))
                     if message == _LOST:
                         break
@@ -137,30 +217,31 @@ class RedisChanges(Changes):
             self._loading = None  # the next stream tries again
 
     async def _read(self, newest: Position, count: int) -> list[tuple[Position, bytes]]:
-        entries = await self._read_back(format_position(newest), count)
+        command = "XREVRANGE", self._cursor.key, format_position(newest), "-", "COUNT", count
+        entries = await self._redis.execute(*command, pipeline="streams")
         return [(parse_position(entry.decode()), message) for entry, (_, message) in entries]
 
     async def _send(self, message: bytes) -> None:
         try:
-            await self._publish(self._token(), message)
+            await self._broadcast(self._cursor.key, "streams", self._redis.unique_id(), message)
         except Unavailable:
             self._has_lost_one = True
 
-    def _hear_message(self, message: bytes) -> None:
+    def _on_message(self, message: bytes) -> None:
         if message == _LOST:
             self._restart()
-            self._missed()
+            self._on_missed()
         else:
-            self._add(parse_position(self._feed.position.decode()), _parse(message))
+            self._add(parse_position(self._cursor.position.decode()), _parse(message))
 
     def _restart(self) -> None:
-        self.position = parse_position(self._feed.position.decode())
+        self.position = parse_position(self._cursor.position.decode())
         self.history = ChangeHistory(self.position)
         self._loading = None
 
-    def _missed(self) -> None:
+    def _on_missed(self) -> None:
         for listener in tuple(self.listeners):
-            listener.missed()
+            listener.on_missed()
 
 
 def _parse(message: bytes) -> ServerEvent | None:

@@ -1,10 +1,10 @@
-"""The logs of streams in one process, within the same quotas as streams.lua keeps in Redis."""
+"""The logs of streams in one process, within the same quotas as append_event.lua keeps in Redis."""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from time import monotonic
 
-from .charges import Charges
+from ..quota import Shares
 from .session import ENTRY_OVERHEAD, LOG_BYTES, LOG_OVERHEAD, STANDALONE, Event
 
 Key = tuple[str, str]  # a session's id and a stream
@@ -12,6 +12,8 @@ Key = tuple[str, str]  # a session's id and a stream
 
 @dataclass(slots=True, eq=False)
 class Log:
+    """A log holds the newest events of one stream. For a call's stream it also names the reader."""
+
     key: Key
     caller: str
     events: deque[Event] = field(default_factory=deque)
@@ -23,31 +25,26 @@ class Log:
         return bool(self.events) and self.events[-1].is_last
 
 
-class _Quota:
-    """What each log is charged, and the order in which a caller's logs are evicted."""
+class _Quota(Shares[Log]):
+    """This counts the bytes that each log holds, and also knows the order in which a caller's logs are evicted."""
 
     def __init__(self, limit: int) -> None:
-        self.charges = Charges(limit)
-        self._amounts: dict[Log, int] = {}
-        # By the caller and by whether the logs are spare. Each queue has the oldest first.
+        super().__init__(limit)
+        # By the caller and by whether the logs are delivered. Each queue has the oldest first.
         self._queues: dict[tuple[str, bool], OrderedDict[Log, None]] = {}
 
-    def charge(self, log: Log, amount: int) -> None:
-        self._amounts[log] = self._amounts.get(log, 0) + amount
-        self.charges.add(log.caller, amount)
-
-    def refund(self, log: Log) -> None:
-        self.charges.add(log.caller, -self._amounts.pop(log, 0))
+    def remove(self, log: Log) -> None:
+        super().remove(log)
         self._dequeue(log)
 
-    def enqueue(self, log: Log, *, is_spare: bool) -> None:
+    def enqueue(self, log: Log, *, is_delivered: bool) -> None:
         self._dequeue(log)
         if log in self._amounts:
-            self._queues.setdefault((log.caller, is_spare), OrderedDict())[log] = None
+            self._queues.setdefault((log.caller, is_delivered), OrderedDict())[log] = None
 
-    def next_to_evict(self, caller: str, *, only_spare: bool) -> Log | None:
+    def next_to_evict(self, caller: str, *, only_delivered: bool) -> Log | None:
         queue = self._queues.get((caller, True))
-        if not (queue or only_spare):
+        if not (queue or only_delivered):
             queue = self._queues.get((caller, False))
         return next(iter(queue)) if queue else None
 
@@ -61,9 +58,10 @@ class _Quota:
 
 
 class MemoryLogs:
-    """A call's last event counts against one quota, and all other events against another.
+    """This holds the logs of all streams in a process, each until `drop` or `expire` ends it or it is evicted.
 
-    A caller that has no room loses its own oldest logs, and never another caller's.
+    A call's last event counts against one quota, and all other events against another. A caller that has no room
+    loses its own oldest logs, and never another caller's. If that is not enough, its new event is dropped.
     """
 
     def __init__(self, limit: int) -> None:
@@ -74,31 +72,31 @@ class MemoryLogs:
     def get(self, key: Key) -> Log | None:
         return self._logs.get(key)
 
-    def append(self, key: Key, caller: str, event: Event, *, is_spare: bool) -> None:
+    def append(self, key: Key, caller: str, event: Event, *, is_delivered: bool) -> None:
         if log := self._logs.get(key):
             while log.events and log.events[0].offset < event.offset - LOG_BYTES:
-                self._events.charge(log, -_size_of(log.events.popleft()))
+                self._events.add(log, -_size_of(log.events.popleft()))
         quota = self._results if event.is_last else self._events
-        if self._make_room(quota, caller, self._amount_for(key, event), is_spare):
+        if self._make_room(quota, caller, self._amount_for(key, event), is_delivered):
             amount = self._amount_for(key, event)  # making room may have evicted this log itself
             log = self._touch(key, caller)
             log.events.append(event)
-            quota.charge(log, amount)
-            quota.enqueue(log, is_spare=is_spare)
+            quota.add(log, amount)
+            quota.enqueue(log, is_delivered=is_delivered)
         elif event.is_last:
             self.drop(key)
         elif key[1] != STANDALONE:
             self._touch(key, caller)  # even an empty log shows that the call runs
 
-    def mark_spare(self, log: Log) -> None:
+    def mark_delivered(self, log: Log) -> None:
         """The client now has all of it."""
-        self._events.enqueue(log, is_spare=True)
-        self._results.enqueue(log, is_spare=True)
+        self._events.enqueue(log, is_delivered=True)
+        self._results.enqueue(log, is_delivered=True)
 
     def drop(self, key: Key) -> None:
         if log := self._logs.pop(key, None):
-            self._events.refund(log)
-            self._results.refund(log)
+            self._events.remove(log)
+            self._results.remove(log)
 
     def expire(self, written_before: float) -> None:
         while self._logs and next(iter(self._logs.values())).written_at < written_before:
@@ -117,16 +115,16 @@ class MemoryLogs:
         self._logs.move_to_end(key)
         return log
 
-    def _make_room(self, quota: _Quota, caller: str, amount: int, is_spare: bool) -> bool:
-        while not quota.charges.has_room(caller, amount):
-            log = quota.next_to_evict(caller, only_spare=is_spare)
-            if log is None or not quota.charges.could_make_room(caller, amount):
+    def _make_room(self, quota: _Quota, caller: str, amount: int, is_delivered: bool) -> bool:
+        while not quota.has_room(caller, amount):
+            log = quota.next_to_evict(caller, only_delivered=is_delivered)
+            if log is None or not quota.could_make_room(caller, amount):
                 return False
             if quota is self._results or log.key[1] == STANDALONE:
                 self.drop(log.key)
             else:
                 log.events = deque([log.events[-1]] if log.is_finished else [])
-                self._events.refund(log)
+                self._events.remove(log)
         return True
 
 

@@ -6,105 +6,115 @@ from typing import Any
 from pydantic_core import from_json
 
 from ..hosts.connection import client_of_handshake
-from ..redis.client import RedisClient, Script
-from ..redis.commands import Argument, unawaited
+from ..redis.client import RedisClient
+from ..redis.commands import unawaited
+from ..redis.lua import Constants
 from ..settings import Settings
 from ..state.redis import RedisBackend, RedisState
-from . import scripts
-from .session import MAX_SUBSCRIPTIONS, Event, Page, Session, SubscriptionRefusal
+from . import session
+from .session import MAX_SUBSCRIPTIONS, STANDALONE, Event, LogTail, Session, SubscriptionRefusal
+from .signals import WAKE_ALL
 
-_SWEEP = """
-local has_more = false
-for _, quota in ipairs({'sessions', 'events', 'results', 'questions', 'answers'}) do
-  has_more = review_charges(quota) or has_more
-end
-if has_more then return false end
-redis.call('ZREMRANGEBYSCORE', PREFIX .. 'sessions', '-inf', now)
-return redis.call('ZCARD', PREFIX .. 'sessions')
-"""
+_CONSTANTS: Constants = {
+    "STANDALONE": STANDALONE,
+    "WAKE_ALL": WAKE_ALL,
+    "SESSION_BYTES": session.SESSION_BYTES,
+    "LOG_BYTES": session.LOG_BYTES,
+    "LOG_OVERHEAD": session.LOG_OVERHEAD,
+    "ENTRY_OVERHEAD": session.ENTRY_OVERHEAD,
+}
 
 
 class RedisSessions:
-    """When Redis is full, a session can still be found, read and ended, but nothing can be added to it."""
+    """This store keeps `Sessions` in Redis, where every worker finds them. Each method runs one script.
+
+    When Redis is full, a session can still be found, read and ended, but nothing can be added to it.
+    """
 
     def __init__(self, settings: Settings, redis: RedisClient, state: RedisState) -> None:
         self._keys = f"{redis.prefix}session:"
+        self._index = f"{redis.prefix}sessions"
         self._state = state
-        self._token = redis.token
+        self._unique_id = redis.unique_id
         self._idle_ms = round(settings.session_idle * 1000)
         self._max_sessions = settings.max_sessions
-        record, streams = scripts.about_session("session.lua"), scripts.about_session("streams.lua")
-        self._find = redis.script(scripts.read("find.lua"), keys=1, when_full=True)
-        self._write_record = redis.script(record, keys=1)
-        self._end_record = redis.script(record, keys=1, when_full=True)
-        self._write_log = redis.script(streams, keys=1, lane="streams")
-        self._read_log = redis.script(streams, keys=1, lane="streams", when_full=True)
-        self._note = redis.script(streams, keys=1, when_full=True)
-        self._sweep = redis.script(scripts.read("charges.lua") + _SWEEP, when_full=True)
+        self._create = redis.script("create_session", _CONSTANTS)
+        self._find = redis.script("find_session", allow_oom=True)
+        self._delete = redis.script("delete_session", _CONSTANTS, allow_oom=True)
+        self._expire = redis.script("expire_sessions", allow_oom=True)
+        self._set_log_level = redis.script("set_log_level")
+        self._set_subscribed = redis.script("set_subscribed", _CONSTANTS)
+        self._open_request = redis.script("open_client_request", _CONSTANTS, allow_oom=True)
+        self._close_request = redis.script("close_client_request", allow_oom=True)
+        self._append = redis.script("append_event", _CONSTANTS, pipeline="streams")
+        self._attach = redis.script("attach_reader", _CONSTANTS, allow_oom=True)
+        self._read = redis.script("read_log", _CONSTANTS, pipeline="streams", allow_oom=True)
+        self._save_position = redis.script("save_position", allow_oom=True)
 
     async def create(self, id: str, owner: str, caller: str, handshake: bytes) -> Session | None:
-        limits = self._idle_ms, self._max_sessions
-        created = await self._run(self._write_record, id, "create", owner, caller, handshake, *limits)
-        return self._session(id, handshake, b"") if created else None
+        reply = await self._create(self._keys + id, id, owner, caller, handshake, self._idle_ms, self._max_sessions)
+        return self._session(id, handshake, b"") if reply == b"created" else None
 
     async def find(self, id: str, owner: str, *, is_activity: bool = True) -> Session | None:
-        record = await self._find(self._keys + id, id, owner, *((self._idle_ms,) if is_activity else ()))
+        record = await self._find(self._keys + id, id, owner, self._idle_ms if is_activity else "")
         if record is None:
             return None
         level, _, handshake = record.partition(b" ")
         return self._session(id, handshake, level)
 
     async def delete(self, id: str) -> None:
-        await self._run(self._end_record, id, "delete")
+        await self._delete(self._keys + id, id)
 
-    async def sweep(self) -> int:
-        count: int | None = None
-        while count is None:  # in steps, so that Redis serves others in between
-            count = await self._sweep()
-        return count
+    async def expire_idle(self) -> int:
+        reply = b"unfinished"
+        while reply == b"unfinished":  # in steps, so that Redis serves others in between
+            reply = await self._expire(self._index)
+        return int(reply)
 
     async def set_log_level(self, id: str, level: str) -> None:
-        await self._run(self._write_record, id, "set_log_level", level)
+        await self._set_log_level(self._keys + id, level)
 
     async def set_subscribed(self, id: str, uri: str, subscribed: bool) -> SubscriptionRefusal | None:
-        limits = MAX_SUBSCRIPTIONS, self._max_sessions
-        refusal = await self._run(self._write_record, id, "set_subscribed", uri, int(subscribed), *limits)
+        action = "subscribe" if subscribed else "unsubscribe"
+        refusal = await self._set_subscribed(self._keys + id, id, uri, action, MAX_SUBSCRIPTIONS, self._max_sessions)
         return SubscriptionRefusal(refusal.decode()) if refusal else None
 
-    async def open_question(self, id: str, question: str, size: int, *, wants_progress: bool) -> bool:
+    async def open_client_request(self, id: str, client_request: str, size: int, wants_progress: bool) -> bool:
         wanted = "progress" if wants_progress else "answer"
-        return await self._run(self._note, id, "open_question", question, size, wanted) is None
+        return bool(await self._open_request(self._keys + id, id, client_request, size, wanted) != b"no room")
 
-    def close_question(self, id: str, question: str) -> None:
-        unawaited(self._run(self._note, id, "close_question", question))
+    def close_client_request(self, id: str, client_request: str) -> None:
+        unawaited(self._close_request(self._keys + id, id, client_request))
 
-    async def post(self, id: str, payload: bytes, question: str = "") -> None:
-        await self._run(self._write_log, id, "post", self._token(), payload, question)
+    async def append_standalone(self, id: str, payload: bytes, client_request: str = "") -> None:
+        entry = STANDALONE, "", "more", payload, "undelivered"
+        await self._append(self._keys + id, id, self._unique_id(), *entry, client_request)
 
-    def log(self, id: str, stream: str, event: Event, *, is_spare: bool, question: str = "") -> "asyncio.Future[Any]":
-        entry = event.offset, "last" if event.is_last else "more", event.payload
-        logged = self._run(self._write_log, id, "log", self._token(), stream, *entry, int(is_spare), question)
-        unawaited(logged)
-        return logged
+    def append(
+        self, id: str, stream: str, event: Event, *, is_delivered: bool, client_request: str = ""
+    ) -> "asyncio.Future[Any]":
+        entry = stream, event.offset, "last" if event.is_last else "more", event.payload
+        delivery = "delivered" if is_delivered else "undelivered"
+        appended = self._append(self._keys + id, id, self._unique_id(), *entry, delivery, client_request)
+        unawaited(appended)
+        return appended
 
     async def attach(self, id: str, stream: str, reader: str) -> tuple[int, str]:
-        read, parked = await self._run(self._note, id, "attach", stream, reader) or (None, None)
-        return int(read or 0), (parked or b"").decode()
+        read, saved_position = await self._attach(self._keys + id, id, stream, reader) or (None, None)
+        return int(read or 0), (saved_position or b"").decode()
 
-    async def read(self, id: str, stream: str, reader: str, after: int) -> Page | None:
-        reply = await self._run(self._read_log, id, "read", stream, reader, after)
+    async def read(self, id: str, stream: str, reader: str, after: int) -> LogTail | None:
+        reply = await self._read(self._keys + id, id, stream, reader, after)
         if reply is None:
             return None
-        entries, questions, finished, abandoned, subscriptions, written = reply
+        state, entries, requests, *of_standalone = reply
+        uris, written = of_standalone or (b"{}", 0)
         events = {Event(int(entry.removesuffix(b"-0")), payload, kind == b"last") for entry, (kind, payload) in entries}
-        events.update(Event(int(offset), text) for text, offset in zip(questions[::2], questions[1::2], strict=True))
-        return Page(sorted(events), bool(finished), bool(abandoned), from_json(subscriptions), int(written))
+        events.update(Event(int(offset), text) for text, offset in zip(requests[::2], requests[1::2], strict=True))
+        return LogTail(sorted(events), state == b"finished", state == b"abandoned", from_json(uris), int(written))
 
-    async def park(self, id: str, reader: str, position: str) -> None:
-        await self._run(self._note, id, "park", reader, position)
+    async def save_position(self, id: str, reader: str, position: str) -> None:
+        await self._save_position(self._keys + id, reader, position)
 
     def _session(self, id: str, handshake: bytes, level: bytes) -> Session:
         return Session(id, client_of_handshake(handshake), RedisBackend(self._state, self._keys + id), level.decode())
-
-    def _run(self, script: Script, id: str, operation: str, *arguments: Argument) -> "asyncio.Future[Any]":
-        return script(self._keys + id, id, operation, *arguments)

@@ -1,4 +1,4 @@
-"""The interface that the memory and Redis stores share."""
+"""What a session is, and the interface that its stores in memory and in Redis share."""
 
 import asyncio
 import enum
@@ -11,26 +11,30 @@ from ..hosts.connection import ClientDetails, LightConnection
 from ..state.backend import Backend
 
 STANDALONE = "g"  # the name of a session's GET stream; a call's stream is named after its attempt
-LOG_BYTES = 2**20
-ENTRY_OVERHEAD = 64
+LOG_BYTES = 2**20  # how much of its stream a log keeps
+ENTRY_OVERHEAD = 64  # added to each event's size, so that even an empty one moves the offset on
 LOG_OVERHEAD = 5 * 2**10  # what even a short log takes in Redis, with its charges and its reader
 MAX_SUBSCRIPTIONS = 1000
 MAX_URI_LENGTH = 2048
 SESSION_BYTES = 2 * 2**10
 
 
-def weight_of(size: int) -> int:
-    """How often a session counts against MAX_SESSIONS, by the bytes of its handshake and subscriptions."""
+def slots_for(size: int) -> int:
+    """How many of the MAX_SESSIONS slots a session takes, by the bytes of its handshake and subscriptions."""
     return math.ceil(size / SESSION_BYTES)
 
 
 class SubscriptionRefusal(enum.Enum):
+    """This says which limit a new subscription would exceed."""
+
     TOO_MANY = "too many"  # for one session
     NO_ROOM = "no room"  # in the caller's share of MAX_SESSIONS
 
 
 @dataclass(slots=True)
 class Session:
+    """This is what a request needs of its session. `state` holds the session's own counters and stored values."""
+
     id: str
     client: ClientDetails
     state: Backend
@@ -39,14 +43,19 @@ class Session:
 
 
 class Event(NamedTuple):
-    """`offset` counts the stream's bytes up to the event's end: it orders events, and trims a log by size."""
+    """An event is one message in a stream. `is_last` marks a call's result.
+
+    `offset` counts the stream's bytes up to the event's end. It orders events, and lets a log be trimmed by size.
+    """
 
     offset: int
     payload: bytes
     is_last: bool = False
 
 
-class Page(NamedTuple):
+class LogTail(NamedTuple):
+    """This is what a reader gets from one read: the events after its offset, and the state of the stream."""
+
     events: Sequence[Event]
     is_finished: bool  # the stream's last event is in the log
     is_abandoned: bool  # no one will add to this call's stream: its log has expired, or its worker is dead
@@ -55,7 +64,7 @@ class Page(NamedTuple):
 
 
 class Sessions(Protocol):
-    """Keeps sessions, the logs of their streams, and their open questions.
+    """A store keeps sessions, the logs of their streams, and their open requests to the client.
 
     A session's `owner` is the principal, and to any other the session does not exist. All that a session holds counts
     against the quotas of the `caller` that began it.
@@ -64,40 +73,44 @@ class Sessions(Protocol):
     async def create(self, id: str, owner: str, caller: str, handshake: bytes) -> Session | None:
         """None when the caller has no room."""
 
-    async def find(self, id: str, owner: str, *, is_activity: bool = True) -> Session | None: ...
+    async def find(self, id: str, owner: str, *, is_activity: bool = True) -> Session | None:
+        """None when it has ended. Unless `is_activity` is false, its idle time starts again."""
 
-    async def delete(self, id: str) -> None: ...
+    async def delete(self, id: str) -> None:
+        """Ends the session, and signals that to every worker that may serve it."""
 
-    async def sweep(self) -> int:
+    async def expire_idle(self) -> int:
         """Ends idle sessions, and counts the rest."""
 
     async def set_log_level(self, id: str, level: str) -> None: ...
 
     async def set_subscribed(self, id: str, uri: str, subscribed: bool) -> SubscriptionRefusal | None: ...
 
-    async def open_question(self, id: str, question: str, size: int, *, wants_progress: bool) -> bool:
+    async def open_client_request(self, id: str, client_request: str, size: int, wants_progress: bool) -> bool:
         """Announces a request to the client, before it is sent. False when the caller has no room.
 
-        Until `close_question`, its answer is accepted, and `read` returns its event even if the log has lost it.
+        Until `close_client_request`, its answer is accepted, and `read` returns its event even if the log has lost it.
         """
 
-    def close_question(self, id: str, question: str) -> None: ...
+    def close_client_request(self, id: str, client_request: str) -> None: ...
 
-    async def post(self, id: str, payload: bytes, question: str = "") -> None:
-        """Adds to the standalone stream. `question` is the payload's id, if that is a request."""
+    async def append_standalone(self, id: str, payload: bytes, client_request: str = "") -> None:
+        """Adds to the standalone stream. `client_request` is the payload's id, if that is a request."""
 
-    def log(self, id: str, stream: str, event: Event, *, is_spare: bool, question: str = "") -> "asyncio.Future[Any]":
+    def append(
+        self, id: str, stream: str, event: Event, *, is_delivered: bool, client_request: str = ""
+    ) -> "asyncio.Future[Any]":
         """Adds to a call's stream, in order, and need not be awaited.
 
-        A spare event is one that was also sent directly. A caller that has no room loses its own oldest logs, spare
-        ones first. Results have a quota of their own, so no flood of progress displaces one.
+        `is_delivered` says that the client was also sent the event directly. A caller that has no room loses its own
+        oldest logs, delivered ones first. Results have a quota of their own, so no flood of progress displaces one.
         """
 
     async def attach(self, id: str, stream: str, reader: str) -> tuple[int, str]:
-        """Makes `reader` the stream's only one. Returns the offset read so far, and what `park` left."""
+        """Makes `reader` the stream's only one. Returns the offset read so far, and any saved position."""
 
-    async def read(self, id: str, stream: str, reader: str, after: int) -> Page | None:
+    async def read(self, id: str, stream: str, reader: str, after: int) -> LogTail | None:
         """None when the session has ended or the stream has another reader."""
 
-    async def park(self, id: str, reader: str, position: str) -> None:
+    async def save_position(self, id: str, reader: str, position: str) -> None:
         """Leaves the standalone stream's place among the changes to its next reader."""

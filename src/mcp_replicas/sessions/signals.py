@@ -8,18 +8,18 @@ from typing import Any, Literal
 from pydantic_core import from_json, to_json
 
 from ..redis.client import RedisClient
-from ..redis.subscriber import MESSAGES_LUA, Subscriber
-from . import scripts
+from ..redis.subscriber import Subscriber
+from .session import ENTRY_OVERHEAD
 
 ReplyKind = Literal["answer", "progress"]
 Kind = Literal[ReplyKind, "wake", "wake_all", "cancel", "cancel_matched", "end"]
 
 _KINDS_OF_FIRST_RELEASE = frozenset({"answer", "progress", "wake", "cancel", "end"})
-_BROADCAST = "if is_first_send('signals', ARGV[1]) then broadcast('signals', ARGV[2]) end"
+SMALL_ANSWER_BYTES = 1024  # an answer up to this size is delivered whatever the quotas, and even by a full Redis
 
 
 class Delivery(enum.Enum):
-    """What became of a client's reply to a question."""
+    """This says what became of a client's reply to a request of the server's."""
 
     AWAITED = "awaited"
     UNASKED = "unasked"
@@ -27,7 +27,7 @@ class Delivery(enum.Enum):
 
 
 def worker_of(name: str) -> str:
-    """Attempts, readers, questions and call streams are all named `<worker>.<more>`."""
+    """Attempts, readers, call streams and requests to the client are all named `<worker>.<more>`."""
     return name.partition(".")[0]
 
 
@@ -37,8 +37,14 @@ def encode(kind: Kind, session_id: str, detail: Any) -> bytes:
     return signal if kind in _KINDS_OF_FIRST_RELEASE else to_json(("wake", "", signal.decode()))
 
 
+WAKE_ALL = encode("wake_all", "", None).decode()
+
+
 class Signals:
-    """Within this process, for sessions that live in it."""
+    """This passes each signal to the handler for its kind, which gets the session's id and the signal's detail.
+
+    It reaches only this process, which is enough for sessions in memory. The transport fills in `handlers`.
+    """
 
     has_other_workers = False
 
@@ -51,8 +57,8 @@ class Signals:
         """When Redis took the broadcast that is being handled."""
         return math.inf
 
-    async def reply(self, kind: ReplyKind, session_id: str, question: str, detail: Any) -> Delivery:
-        """Passes a client's reply to the other worker that asked `question`, if it did."""
+    async def reply(self, kind: ReplyKind, session_id: str, client_request: str, detail: Any) -> Delivery:
+        """Passes a client's reply to the other worker that sent `client_request`, if it did."""
         return Delivery.UNASKED
 
     async def broadcast(self, kind: Kind, session_id: str, detail: Any = None) -> None:
@@ -60,40 +66,45 @@ class Signals:
 
 
 class RedisSignals(Signals):
+    """This sends signals through Redis: a reply to one worker's inbox, and a broadcast to all, this one included.
+
+    If the worker has missed any broadcasts, it wakes all its readers, which then see for themselves what has changed.
+    """
+
     has_other_workers = True
 
     def __init__(self, worker: str, redis: RedisClient, subscriber: Subscriber) -> None:
         super().__init__(worker)
-        reply = scripts.about_session("reply.lua")
-        self._check_reply = redis.script(reply, keys=1, when_full=True)
-        self._send_reply = redis.script(reply, keys=1, lane="streams")
-        self._send_small_reply = redis.script(reply, keys=1, lane="streams", when_full=True)
-        self._broadcast = redis.script(MESSAGES_LUA + _BROADCAST, when_full=True)
+        constants = {"ENTRY_OVERHEAD": ENTRY_OVERHEAD, "SMALL_ANSWER_BYTES": SMALL_ANSWER_BYTES}
+        self._check_reply = redis.script("deliver_reply", constants, allow_oom=True)
+        self._send_reply = redis.script("deliver_reply", constants, pipeline="streams")
+        self._send_small_reply = redis.script("deliver_reply", constants, pipeline="streams", allow_oom=True)
+        self._broadcast = redis.script("broadcast", allow_oom=True)
         self._sessions = f"{redis.prefix}session:"
-        self._token = redis.token
-        subscriber.signals.missed = lambda: self.handlers["wake_all"]("", None)
-        subscriber.inbox.hear = subscriber.signals.hear = self._hear
-        self._log = subscriber.signals
+        self._unique_id = redis.unique_id
+        self._cursor = subscriber.signals
+        self._cursor.on_missed = lambda: self.handlers["wake_all"]("", None)
+        self._cursor.on_message = subscriber.inbox.on_message = self._on_message
 
     @property
     def stored_at_ms(self) -> float:
-        return int(self._log.position.partition(b"-")[0])
+        return int(self._cursor.position.partition(b"-")[0])
 
-    async def reply(self, kind: ReplyKind, session_id: str, question: str, detail: Any) -> Delivery:
-        about = self._sessions + session_id, session_id, kind, question
+    async def reply(self, kind: ReplyKind, session_id: str, client_request: str, detail: Any) -> Delivery:
+        about = self._sessions + session_id, session_id, kind, client_request
         verdict = await self._check_reply(*about)  # first, so that an unasked reply is not even sent to Redis
         if Delivery(verdict.decode()) is Delivery.AWAITED:
             message = encode(kind, session_id, detail)
-            send = self._send_reply if len(message) > scripts.SMALL_ANSWER_BYTES else self._send_small_reply
-            verdict = await send(*about, message, self._token())
+            send = self._send_reply if len(message) > SMALL_ANSWER_BYTES else self._send_small_reply
+            verdict = await send(*about, message, self._unique_id())
         return Delivery(verdict.decode())
 
     async def broadcast(self, kind: Kind, session_id: str, detail: Any = None) -> None:
-        await self._broadcast(self._token(), encode(kind, session_id, detail))
+        await self._broadcast(self._cursor.key, "signals", self._unique_id(), encode(kind, session_id, detail))
 
-    def _hear(self, message: bytes) -> None:
+    def _on_message(self, message: bytes) -> None:
         if message:
             kind, session_id, detail = from_json(message)
-            if not session_id:
+            if not session_id:  # a newer kind, wrapped by `encode`
                 kind, session_id, detail = from_json(detail)
             self.handlers[kind](session_id, detail)

@@ -11,11 +11,11 @@ from ..outcomes import Unavailable
 class MemoryBackend:
     """This backend holds values in this process. One event loop uses it and no method suspends, so each is atomic."""
 
-    __slots__ = ("_sweep_at", "_values")
+    __slots__ = ("_purge_at", "_values")
 
     def __init__(self) -> None:
         self._values: dict[str, tuple[bytes, float]] = {}
-        self._sweep_at = 64
+        self._purge_at = 64
 
     async def get(self, key: str) -> bytes | None:
         return self._live(key)[0]
@@ -32,7 +32,7 @@ class MemoryBackend:
 
     async def delete(self, key: str) -> bool:
         existed = self._live(key)[0] is not None
-        self._put(key, b"", 0)  # expired, and so gone at the next sweep
+        self._put(key, b"", 0)  # expired, and so gone at the next purge
         return existed
 
     async def update(self, key: str, change: Callable[[bytes | None], bytes], ttl: int | None) -> bytes:
@@ -49,7 +49,7 @@ class MemoryBackend:
         if attempt:
             attempt.add_effect()
         self._values[key] = value, expiry
-        if len(self._values) >= self._sweep_at:
+        if len(self._values) >= self._purge_at:
             now = monotonic()
             self._values = {key: entry for key, entry in self._values.items() if entry[1] > now}
-            self._sweep_at = 2 * len(self._values) + 64
+            self._purge_at = 2 * len(self._values) + 64

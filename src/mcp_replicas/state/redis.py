@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from pathlib import Path
 from time import monotonic, time
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from .. import metrics
 from ..execution.attempt import Attempt, current_attempt
-from ..execution.claims import KEEP_VALUE
 from ..execution.journal import DIGEST, VALUE, encode_reads, sha1
 from ..execution.replay import DIVERGED, NOT_KEPT, SUPERSEDED, TOO_LATE
 from ..execution.untracked import UntrackedWrites, is_untracked
@@ -18,8 +16,6 @@ from ..redis.client import RedisClient
 from ..redis.commands import Argument
 from ..settings import Settings
 
-_VALUE = Path(__file__).with_name("value.lua").read_text()
-_WRITE = Path(__file__).with_name("write.lua").read_text()
 _SHA1_LENGTH = 40
 
 Details = tuple[bytes, int | str, str]  # of a write: the value, its time to live, and the digest that it replaces
@@ -38,10 +34,9 @@ class RedisState:
     def __init__(self, redis: RedisClient, settings: Settings, untracked: UntrackedWrites) -> None:
         self.redis = redis
         self.untracked = untracked
-        self.read = redis.script(_VALUE + "return read()", keys=1)
-        self.read_if_small = redis.script(_VALUE + "return read_if_small()", keys=1)
-        self.write = redis.script(_VALUE + KEEP_VALUE + _WRITE, keys=2, has_effect=True)
-        # The steps of one call on one key keep their order, though a large value travels in another lane.
+        self.read = redis.script("read")
+        self.write = redis.script("write", has_effect=True)
+        # The steps of one call on one key keep their order, though a large value travels on another pipeline.
         self.attempt_turns: WeakValueDictionary[tuple[Attempt, str], asyncio.Lock] = WeakValueDictionary()
         # A worker's updates of one key take turns, so only workers race, not calls.
         self.update_turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
@@ -55,7 +50,7 @@ class RedisState:
             is_near_deadline = (time() + self.redis.timeout) * 1000 > attempt.deadline
             if not (is_near_deadline and attempt.may_outlive_record):
                 return attempt
-        return Attempt(self.redis.token(), self._record_seconds)
+        return Attempt(self.redis.unique_id(), self._record_seconds)
 
 
 class RedisBackend:
@@ -154,11 +149,11 @@ class RedisBackend:
         return True, value
 
     async def _fetch(self, attempt: Attempt, key: str, changed: _Changed | None = None) -> bytes | None:
-        """A large value is asked for a second time, with its size, so that it travels in the bulk lane."""
+        """A large value is asked for a second time, with its size, so that it travels on the bulk pipeline."""
         try:
-            value: Any = changed.current if changed else await self._state.read_if_small(*self._place(key))
+            value: Any = changed.current if changed else await self._state.read(*self._place(key), "small")
             if isinstance(value, int):
-                value = await self._state.read(*self._place(key), reply_bytes=value)
+                value = await self._state.read(*self._place(key), "any", reply_bytes=value)
         except Unavailable as failure:
             raise attempt.error_for_step(failure) from None
         return cast(bytes | None, value)

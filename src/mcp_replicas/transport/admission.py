@@ -18,14 +18,6 @@ from .request import HttpRequest
 # A leaving worker serves the sessions in its memory until they have been quiet for this long.
 QUIET_SECONDS = 2.0
 
-# A token bucket, kept as the time at which it is full again.
-_TAKE = """
-local full_at = math.max(tonumber(redis.call('GET', KEYS[1]) or 0), now) + 60000 / ARGV[1]
-if full_at - now > 60000.5 then return math.ceil((full_at - now - 60000) / 1000) end
-redis.call('SET', KEYS[1], full_at, 'PX', math.ceil(full_at - now))
-return 0
-"""
-
 
 class OpenStream(Protocol):
     """This is a GET or listen stream, as admission sees it."""
@@ -69,7 +61,7 @@ class Admission:
         self._has_drained = False
         self._settings = settings
         self._redis = redis
-        self._take_token = redis.script(_TAKE, keys=1) if redis and settings.rate_limit else None
+        self._take_token = redis.script("rate_limit") if redis and settings.rate_limit else None
         self._abandoned: dict[RunningCall, None] = {}  # oldest first
         self._quiet_at = 0.0
 
@@ -79,7 +71,7 @@ class Admission:
             if self._has_drained or not request.is_pinned:
                 raise try_later(request.attempt, 503, "this replica is shutting down")
             self._quiet_at = monotonic() + QUIET_SECONDS
-        if not self.calls.has_room_for(call.caller) and not self._evict_abandoned_call(call.caller):
+        if not self.calls.has_room(call.caller) and not self._evict_abandoned_call(call.caller):
             raise try_later(request.attempt, 503, "too many calls are running (MCP_REPLICAS_MAX_CALLS)")
         self.calls.add(call)
 
@@ -102,7 +94,7 @@ class Admission:
     def check_room_for_stream(self, attempt: Attempt) -> None:
         if self.is_draining:
             raise try_later(attempt, 503, "this replica is shutting down")
-        if not self.streams.has_room_for(attempt.caller):
+        if not self.streams.has_room(attempt.caller):
             raise try_later(attempt, 503, "too many streams are open (MCP_REPLICAS_MAX_STREAMS)")
 
     async def wait_until_ready(self) -> None:

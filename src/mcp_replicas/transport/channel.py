@@ -142,7 +142,7 @@ class Channel:
     async def heartbeat(self) -> None:
         assert self._response is not None
         if self._log:
-            self._log.add(b"", is_spare=self._response.is_open)
+            self._log.add(b"", is_delivered=self._response.is_open)
         elif self._can_reach_client and (priming := self._start_log()):
             await self._response.write(priming)
         await self._response.heartbeat()
@@ -153,7 +153,7 @@ class Channel:
             return
         self._is_closed = True
         body = jsonrpc.response(self.request_id, member)
-        event_id = self._log.add(body, is_spare=self._response.is_open, is_last=True) if self._log else ""
+        event_id = self._log.add(body, is_delivered=self._response.is_open, is_last=True) if self._log else ""
         await self._response.finish(status, body, event_id)
 
     def _start_log(self) -> bytes:
@@ -161,13 +161,14 @@ class Channel:
         if self._log or self.session is None or self.request_id is None:
             return b""
         self._log = CallLog(self._sessions, self.session.id, self.request_id)
-        return priming_event(self._log.add(b"", is_spare=True), self.session.client.version)
+        return priming_event(self._log.add(b"", is_delivered=True), self.session.client.version)
 
-    async def _emit(self, payload: bytes, question: str = "") -> None:
+    async def _emit(self, payload: bytes, client_request: str = "") -> None:
         if self._is_closed or self._response is None:
             return
-        priming = self._start_log()
-        event_id = self._log.add(payload, is_spare=self._response.is_open, question=question) if self._log else ""
+        priming, event_id = self._start_log(), ""
+        if self._log:
+            event_id = self._log.add(payload, is_delivered=self._response.is_open, client_request=client_request)
         await self._response.write(priming + sse_event(payload, event_id))
         self._bytes_since_yield += len(payload)
         if self._bytes_since_yield > YIELD_BYTES:
@@ -211,8 +212,8 @@ class _SessionOutbound:
             with contextlib.suppress(Unavailable):  # the SDK promises that notifying never raises
                 await self._post(jsonrpc.outgoing(method, params))
 
-    async def _post(self, payload: bytes, question: str = "") -> None:
-        await self._sessions.store.post(self._session.id, payload, question)
+    async def _post(self, payload: bytes, client_request: str = "") -> None:
+        await self._sessions.store.append_standalone(self._session.id, payload, client_request)
 
 
 class _NoOutbound:

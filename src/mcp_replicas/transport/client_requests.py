@@ -30,12 +30,12 @@ _NO_ROOM = "there is no room in this caller's share of MCP_REPLICAS_RECORD_BYTES
 
 
 class Emit(Protocol):
-    async def __call__(self, payload: bytes, question: str = "") -> None:
-        """Sends a message to the client. `question` is its id, if it is a request."""
+    async def __call__(self, payload: bytes, client_request: str = "") -> None:
+        """Sends a message to the client. `client_request` is its id, if it is a request."""
 
 
 class ClientRequests:
-    """Asks this worker's questions, and passes each reply that arrives here to the worker that waits for it."""
+    """This sends a worker's requests to clients, and passes each reply that arrives here to the worker that waits."""
 
     def __init__(self, store: Sessions, signals: Signals, names: Iterator[str]) -> None:
         self._store = store
@@ -55,15 +55,16 @@ class ClientRequests:
         id = next(self._names)
         answer: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
         self._open[session_id, id] = answer, options.get("on_progress")
-        params = dict(params or {})
+        params, wants_progress = dict(params or {}), "on_progress" in options
         try:
             with sdk.send_span(method, params) as span:
                 span.start_attempt(id)
-                progress = {"progressToken": id} if "on_progress" in options else {}
-                if meta := {**(params.get("_meta") or {}), **progress, **span.trace_context()}:
+                progress = {"progressToken": id} if wants_progress else {}
+                meta = {**(params.get("_meta") or {}), **progress, **span.trace_context()}
+                if meta:
                     params["_meta"] = meta
                 request = jsonrpc.outgoing(method, params or None, id=id)
-                if not await self._store.open_question(session_id, id, len(request), wants_progress=bool(progress)):
+                if not await self._store.open_client_request(session_id, id, len(request), wants_progress):
                     raise Unavailable(f"{method!r} was not sent, since {_NO_ROOM}")
                 await emit(request, id)
                 with anyio.move_on_after(options.get("timeout")):
@@ -73,7 +74,7 @@ class ClientRequests:
                 span.response = outcome = ErrorData(**message["error"]) if "error" in message else message["result"]
         finally:
             del self._open[session_id, id]
-            self._store.close_question(session_id, id)
+            self._store.close_client_request(session_id, id)
             if answer.cancelled() and options.get("cancel_on_abandon", True):
                 with anyio.move_on_after(1, shield=True):
                     await emit(jsonrpc.outgoing("notifications/cancelled", {"requestId": id}))
@@ -82,9 +83,9 @@ class ClientRequests:
         return dict(outcome)
 
     async def route_answer(self, session_id: str, message: JSONRPCResponse | JSONRPCError) -> bool:
-        """Returns whether a question was waiting for it."""
+        """Returns whether a request was waiting for it."""
         delivery = await self._route("answer", session_id, message.id, message.model_dump())
-        if delivery is Delivery.NO_ROOM:  # clients do not send an answer again, so the asker must not go on waiting
+        if delivery is Delivery.NO_ROOM:  # clients do not send an answer again, so the handler must not go on waiting
             error = {"code": INTERNAL_ERROR, "message": f"The client's answer was dropped, since {_NO_ROOM}"}
             await self._route("answer", session_id, message.id, {"id": message.id, "error": error})
         return delivery is not Delivery.UNASKED

@@ -50,6 +50,12 @@ def find(files: list[Path], builders: frozenset[str]) -> list[str]:
 
 
 class _Search:
+    """A search follows every app that a builder makes through the given modules, and collects the findings.
+
+    It visits each expression once, so it ends even where the code is recursive. `run` returns the findings in order
+    of file and line.
+    """
+
     def __init__(self, modules: list[Module], builders: frozenset[str]) -> None:
         self._modules = modules
         self._builders = builders

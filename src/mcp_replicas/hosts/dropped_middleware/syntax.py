@@ -1,4 +1,4 @@
-"""Questions about one file of Python code: what is around a node, and where a variable is mentioned."""
+"""Look-ups in one file of Python code: what is around a node, and where a variable is mentioned."""
 
 import ast
 from collections.abc import Iterator
@@ -8,6 +8,11 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Module:
+    """This is one parsed file of the user's code, which is never run. A file with a syntax error counts as empty.
+
+    `nodes` are all the nodes of its tree, and `parent` gives the node around each. Scopes are functions and the module.
+    """
+
     def __init__(self, file: Path, text: bytes) -> None:
         self.file = file
         self.name = file.parent.name if file.stem == "__init__" else file.stem

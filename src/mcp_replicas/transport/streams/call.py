@@ -45,11 +45,13 @@ class CallLog:
         self._offset = 0
         self.last_write: asyncio.Future[Any]
 
-    def add(self, payload: bytes, *, is_spare: bool, is_last: bool = False, question: str = "") -> str:
+    def add(self, payload: bytes, *, is_delivered: bool, is_last: bool = False, client_request: str = "") -> str:
         """Returns the event's id. An empty payload only starts the log or keeps it alive."""
         self._offset += len(payload) + ENTRY_OVERHEAD
         event = Event(self._offset, payload, is_last)
-        self.last_write = self._store.log(self._session_id, self._name, event, is_spare=is_spare, question=question)
+        self.last_write = self._store.append(
+            self._session_id, self._name, event, is_delivered=is_delivered, client_request=client_request
+        )
         return f"{self._name}.{self._offset}"
 
 
@@ -80,16 +82,16 @@ class ResumedCallStream(StreamReader):
     async def _relay(self) -> str | None:
         """Returns why the call's result will never come, if it will not."""
         last_alive = monotonic()
-        while page := await self._read():
-            for event in page.events:
+        while tail := await self._read():
+            for event in tail.events:
                 self._offset = event.offset
                 if event.payload:
                     await self._response.write(sse_event(event.payload, f"{self._stream}.{event.offset}"))
                 elif event.is_last:  # release 0.1 logged this in the place of a result that it had no room for
                     return "the call ran, but the rest of its stream was not kept (MCP_REPLICAS_RECORD_BYTES)"
-            if page.is_finished:
+            if tail.is_finished:
                 return None
-            if not page.is_abandoned:
+            if not tail.is_abandoned:
                 last_alive = monotonic()
             elif monotonic() > last_alive + ORPHAN_GRACE:
                 return (

@@ -57,10 +57,10 @@ class ListenExchange(Exchange):
         result = {"resultType": "complete", "_meta": {SUBSCRIPTION_ID_META_KEY: self.request_id}}
         self._stop_and_answer(200, jsonrpc.result_member(result))
 
-    def hear(self, position: Position, change: ServerEvent) -> None:
+    def on_change(self, position: Position, change: ServerEvent) -> None:
         """The kernel's handler filters and sends it."""
 
-    def missed(self) -> None:
+    def on_missed(self) -> None:
         self.end()
 
 
@@ -73,13 +73,13 @@ async def handle_listen(
     backlog: list[ServerEvent] = []
     arrival = asyncio.get_running_loop().create_future()
 
-    def hear(change: ServerEvent) -> None:
+    def on_change(change: ServerEvent) -> None:
         if len(backlog) <= MAX_BACKLOG and event_matches(honored, uris, change):
             backlog.append(change)
             if not arrival.done():
                 arrival.set_result(None)
 
-    unsubscribe = bus.subscribe(hear)
+    unsubscribe = bus.subscribe(on_change)
     try:
         await ctx.session.send_notification(
             SubscriptionsAcknowledgedNotification(

@@ -6,7 +6,7 @@ import contextlib
 from time import monotonic
 
 from ...outcomes import Unavailable
-from ...sessions.session import Page, Session
+from ...sessions.session import LogTail, Session
 from ...settings import Settings
 from ..admission import Admission
 from ..request import HttpRequest
@@ -91,7 +91,7 @@ class StreamReader(abc.ABC):
             self._sleep = asyncio.get_running_loop().create_future()
             await self._sleep
 
-    async def _read(self) -> Page | None:
+    async def _read(self) -> LogTail | None:
         """Outlasts a Redis fault: clients give up on a stream after two failed reconnections."""
         while not self._is_ending:
             self._may_have_more = False

@@ -77,7 +77,7 @@ class StandaloneStream(StreamReader):
         if position and await self._changes.can_resume_from(parse_position(position)):
             self._position, self._has_changes = parse_position(position), True
         elif position:
-            self.missed()
+            self.on_missed()
         await self._response.write(priming_event(self._next_id(), self._session.client.version) or b": ping\n\n")
 
     async def _save_position(self) -> None:
@@ -86,9 +86,9 @@ class StandaloneStream(StreamReader):
         if id != sent_id:
             await self._response.write(priming_event(id, self._session.client.version))
         # An older client has no event id until its first event.
-        await self._sessions.store.park(self._session.id, self._name, format_position(self._resume_position()))
+        await self._sessions.store.save_position(self._session.id, self._name, format_position(self._resume_position()))
 
-    def hear(self, position: Position, change: ServerEvent) -> None:
+    def on_change(self, position: Position, change: ServerEvent) -> None:
         is_wanted = not isinstance(change, ResourceUpdated) or change.uri in self._subscriptions
         if is_wanted or self._is_busy or self._may_have_more or self._has_changes:
             self._has_changes = True
@@ -96,24 +96,24 @@ class StandaloneStream(StreamReader):
         elif position > self._position:  # a resumed stream may be ahead of this worker
             self._position = position
 
-    def missed(self) -> None:
+    def on_missed(self) -> None:
         self._has_missed = True
         self._interrupt_sleep()
 
     async def _send_news(self) -> bool:
         """Returns whether the stream goes on."""
         while self._may_have_more:
-            page = await self._read()
-            if page is None:
+            tail = await self._read()
+            if tail is None:
                 return False
-            self._subscriptions = page.subscriptions
-            bytes_read = sum(len(event.payload) + ENTRY_OVERHEAD for event in page.events)
-            if self._offset + bytes_read < page.written:  # the log has dropped some events
-                self.missed()
-            for event in page.events:
+            self._subscriptions = tail.subscriptions
+            bytes_read = sum(len(event.payload) + ENTRY_OVERHEAD for event in tail.events)
+            if self._offset + bytes_read < tail.written:  # the log has dropped some events
+                self.on_missed()
+            for event in tail.events:
                 self._offset = event.offset
                 await self._send(event.payload)
-            self._offset = page.written
+            self._offset = tail.written
         if self._has_missed:
             await self._send_everything()
         elif self._has_changes:
@@ -126,7 +126,7 @@ class StandaloneStream(StreamReader):
         end = max(self._position, changes.position)
         wanted = changes.history.after(self._position, self._subscriptions, MAX_BACKLOG)
         if wanted is None:
-            self.missed()
+            self.on_missed()
             return
         for position, change in wanted:
             self._position = position
