@@ -71,7 +71,15 @@ def reports_in(folder):
 # Whole runs
 
 
-def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky):
+def test_the_load_test_needs_only_the_libraries_of_its_image():
+    code = "import sys, mcp_replicas.verify.load.generator; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"platformdirs", "rattler", "dotenv", "supervisor", "uv"} & set(imported)
+
+
+def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky, monkeypatch):
+    monkeypatch.setenv("LOCUST_TAGS", "no-task-has-this")
+    monkeypatch.setenv("MCP_REPLICAS_GRACE", "7")
     plan = Plan(sticky, users=6, workers=2, replicas=("one",), profile="sticky", headers=AUTHORIZED)
     tools = (ADD, READ, CONFIRMED_ADD, STORED_ADD, *ORDER_TOOLS)
     everything = {(era, tool) for era in ("modern", "legacy") for tool in tools}
@@ -81,6 +89,7 @@ def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky):
         locusts = [child for child in psutil.Process().children() if "locust" in child.cmdline()]
         assert len(locusts) == 3
         assert TOKEN not in str([(child.cmdline(), child.environ()) for child in locusts])
+        assert all(child.environ()["MCP_REPLICAS_GRACE"] == "7" for child in locusts)
     verdict = judge(plan, load.history).verdict
     assert (verdict.violations, verdict.unverified) == ([], ())
     assert load.history.final == sum(call.tool in COUNTER_ADDS for call in load.history.calls)
@@ -230,7 +239,7 @@ def test_plain_locust_fails_on_a_violation_even_when_it_is_interrupted():
 def test_plain_locust_says_why_it_cannot_give_a_verdict(sticky, options, token, cause):
     with plain_locust(sticky, "--headless", "-t", "1s", *options, token=token) as locust:
         code, output = exit_and_output(locust)
-    assert code != 0 and cause in output and "PASS" not in output, output
+    assert code != 0 and cause in output and "PASS" not in output and "Traceback" not in output, output
 
 
 # Before any load
@@ -242,6 +251,7 @@ def test_plain_locust_says_why_it_cannot_give_a_verdict(sticky, options, token, 
         ({"headers": {}}, "HTTP 401.*Authorization header"),
         ({"headers": AUTHORIZED | {"Host": "unlisted.test"}}, "HTTP 421.*allowed hosts"),
         ({"headers": {"Authorization": f"{TOKEN}\r\nX: y"}}, "character that HTTP does not allow"),
+        ({"headers": {"Authorization": f"{TOKEN}€"}}, "character that HTTP does not allow"),
         ({"tool": "absent"}, "no tool 'absent'"),
         ({"url": "127.0.0.1/mcp"}, "must look like"),
         ({"url": f"http://me:{TOKEN}@127.0.0.1/mcp"}, "holds credentials"),
@@ -386,6 +396,12 @@ def test_an_answer_without_a_count_is_failed_only_where_that_is_certain(answer, 
     with scripted(answer) as (url, _):
         failure, trace = failure_of(McpClient(Target(url)))
     assert (failure.outcome, trace.under_way, failure.hung) == (outcome, under_way, False)
+
+
+def test_a_short_key_that_the_server_echoes_is_hidden():
+    with scripted(whole(403, padding="k3y9 is wrong")) as (url, _):
+        failure, _ = failure_of(McpClient(Target(url, {"X-Key": "Token k3y9"})))
+    assert str(failure).endswith("*** is wrong")
 
 
 def test_a_call_cut_on_a_reused_connection_is_not_sent_again():

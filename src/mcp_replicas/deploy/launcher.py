@@ -1,26 +1,25 @@
 """Runs single programs: a command to its end, or a server for the length of a `with` block.
 
 A whole stack's processes outlive the command that starts them, so those belong to a runtime instead.
+The load test's image imports this module, and lacks most of the `stack` extra.
 """
 
 import contextlib
 import os
 import signal
 import socket
-import ssl
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Mapping, Sequence
-from http.client import HTTPException
 from pathlib import Path
 from typing import Self
+
+import httpx2
 
 from ..errors import SetupError
 from ..settings import PREFIX
 from .ports import free_port
-from .programs import find
 
 PROBE_SECONDS = 3
 START_SECONDS = 60
@@ -58,23 +57,20 @@ def probe(command: Sequence[str], seconds: float = PROBE_SECONDS) -> str:
 
 def probe_http(url: str, body: bytes | None = None, **headers: str) -> tuple[int, str]:
     """Sends a GET, or a POST of `body`, to a server of our own. Returns the status and the body, or 0 and ""."""
-    # Our nginx's certificate need not name this address.
-    unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
-    # With no handler for proxies or redirects, the request goes nowhere else.
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.HTTPHandler())
-    opener.add_handler(urllib.request.HTTPSHandler(context=unverified))
+    method = "GET" if body is None else "POST"
     try:
-        with opener.open(urllib.request.Request(url, body, headers), timeout=PROBE_SECONDS) as response:
-            return response.status, response.read().decode(errors="replace")
-    except (OSError, HTTPException):
+        # Our nginx's certificate need not name this address. No proxy is used, and no redirect is followed.
+        response = httpx2.request(
+            method, url, content=body, headers=headers, verify=False, trust_env=False, timeout=PROBE_SECONDS
+        )
+    except httpx2.HTTPError:
         return 0, ""
+    return response.status_code, response.text
 
 
-def without_settings() -> dict[str, str]:
-    """This process's environment, less every `MCP_REPLICAS_*` variable."""
-    return {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
+def without_settings(prefix: str = PREFIX) -> dict[str, str]:
+    """This process's environment, less every variable that starts with `prefix`."""
+    return {name: value for name, value in os.environ.items() if not name.upper().startswith(prefix)}
 
 
 def variables(**settings: object) -> dict[str, str]:
@@ -91,9 +87,10 @@ def treat_sigterm_as_ctrl_c() -> None:
 class ChildProcess:
     """One program, which runs from `start` to `kill` or for the length of a `with` block, and is never restarted.
 
-    It has a process group of its own, so signals reach its children too. Its only `MCP_REPLICAS_*` variables are
-    those in `env`. It runs in `cwd`, or else in the folder of `log`, and appends its output to `log`. With `pipes`,
-    the caller gets its stdin and stdout as `popen.stdin` and `popen.stdout`.
+    It has a process group of its own, so signals reach its children too, and Ctrl-C reaches only the caller. It
+    inherits the environment, less the variables that start with `settings_prefix`: its settings are those in `env`.
+    It runs in `cwd`, or else in the folder of `log`. It reads from the pipe `popen.stdin` and appends its output to
+    `log`. With `pipes`, its stdout is a pipe too, `popen.stdout`.
     """
 
     def __init__(
@@ -104,12 +101,13 @@ class ChildProcess:
         *,
         cwd: Path | None = None,
         pipes: bool = False,
+        settings_prefix: str = PREFIX,
     ) -> None:
         self.log = log
         self._command = [str(part) for part in command]
-        self._env = without_settings() | dict(env or {})
+        self._env = without_settings(settings_prefix) | dict(env or {})
         self._cwd = cwd or log.parent
-        self._pipe = subprocess.PIPE if pipes else None
+        self._pipes = pipes
 
     def __enter__(self) -> Self:
         self.start()
@@ -129,8 +127,8 @@ class ChildProcess:
                 self._command,
                 env=self._env,
                 cwd=self._cwd,
-                stdin=self._pipe or subprocess.DEVNULL,
-                stdout=self._pipe or log,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE if self._pipes else log,
                 stderr=log,
                 start_new_session=True,
             )
@@ -159,6 +157,8 @@ class RedisProcess(ChildProcess):
     """A Redis on a free loopback port, with no password. `options` are redis-server's."""
 
     def __init__(self, folder: Path, *options: object) -> None:
+        from .programs import find  # it needs the `stack` extra
+
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         listener = ["--bind", "127.0.0.1", "--port", self.port]

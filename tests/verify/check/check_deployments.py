@@ -3,7 +3,6 @@
 import io
 import json
 import socket
-import subprocess
 import tempfile
 import threading
 from contextlib import contextmanager, redirect_stdout
@@ -13,6 +12,7 @@ import uvicorn
 from mcp.server import MCPServer
 from starlette.requests import Request
 
+from mcp_replicas.deploy.launcher import ChildProcess
 from mcp_replicas.deploy.ports import free_port
 from mcp_replicas.deploy.programs import find
 from mcp_replicas.verify.check import run
@@ -90,21 +90,13 @@ def balanced(*apps, upstream="", location=PASS_HOST):
                 server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass http://replicas; {location} }} }}
             }}""")
         command = [find("nginx"), "-p", folder, "-c", config, "-e", "stderr"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as nginx:
-            try:
-                _wait_until_listening(nginx)
-                yield f"http://127.0.0.1:{port}/mcp"
-            finally:
-                nginx.kill()
+        with Nginx(command, Path(folder, "nginx.log")):
+            yield f"http://127.0.0.1:{port}/mcp"
 
 
-def _wait_until_listening(nginx):
-    log = ""
-    for line in nginx.stderr:
-        if ": nginx/" in line:  # it logs its version once its sockets are open
-            return
-        log += line
-    raise RuntimeError(f"nginx did not start:\n{log}")
+class Nginx(ChildProcess):
+    def is_ready(self):
+        return ": nginx/" in self.log.read_text()  # it logs its version once its sockets are open
 
 
 class Outcome:

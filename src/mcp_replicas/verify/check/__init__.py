@@ -12,13 +12,12 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
+from ...errors import SetupError
 from ..client.asynchronous import AsyncMcpClient
-from ..client.protocol import (
-    Conversation,
-)
+from ..client.protocol import Conversation
 from ..client.target import Redactor, Target, public_url
 from .buffering import check_streams
-from .conclusions import CannotExamine, CheckReport, Conclusion, skipped
+from .conclusions import CheckReport, Conclusion, skipped
 from .discovery import CLIENTS, Discovery, discover
 from .http_checks import check_accept, check_host, check_redirects, nothing_served
 from .protocol_checks import check_eras, check_sessions
@@ -45,23 +44,16 @@ def run(
     """
     report = CheckReport()
     try:
-        target = _target(url, headers, ca_file)
+        target = Target(url, headers, ca_file)
         report = CheckReport(public_url(target.url), Redactor(target.secrets))
         report.conclusions, report.replicas = asyncio.run(_examine(target, tool, arguments or {}))
-    except CannotExamine as error:
+    except SetupError as error:
         report.error = str(error)
     if as_json:
         print(report.as_json())
     else:
         print(report.as_text(), file=sys.stderr if report.error else sys.stdout)
     return report.exit_code
-
-
-def _target(url: str, headers: Mapping[str, str] | None, ca_file: Path | None) -> Target:
-    try:
-        return Target(url, headers, ca_file)
-    except ValueError as error:
-        raise CannotExamine(str(error)) from None
 
 
 async def _examine(

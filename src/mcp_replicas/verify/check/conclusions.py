@@ -6,16 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ...tables import format_table
 from ..client.target import Redactor
 
 Status = Literal["finding", "note", "skipped", "passed"]
 
 SECTIONS: dict[Status, str] = {"finding": "findings", "note": "notes", "skipped": "skipped", "passed": "passed"}
-INDENT = " " * 9
-
-
-class CannotExamine(Exception):
-    """No check can be made; the message names the cause."""
 
 
 @dataclass(frozen=True)
@@ -79,16 +75,17 @@ class CheckReport:
         answered_by = f", answered by {', '.join(self.replicas)}" if self.replicas else ""
         tally = Counter(conclusion.status for conclusion in self.conclusions.values())
         totals = ", ".join(f"{section}: {tally[status]}" for status, section in SECTIONS.items())
-        return "\n".join([clean(f"Examined {self.url}{answered_by}"), "", *self._lines(), "", totals.capitalize()])
+        table = format_table(list(self._rows()), min_widths=[len("FINDING")])
+        return "\n\n".join([clean(f"Examined {self.url}{answered_by}"), table, totals.capitalize()])
 
-    def _lines(self) -> Iterator[str]:
+    def _rows(self) -> Iterator[tuple[str, str]]:
         # Findings come last, where a terminal leaves them in view.
         for status in reversed(SECTIONS):
             for entry in self._entries(status):
-                yield f"{status.upper():<{len(INDENT)}}{entry['check']}: {entry['summary']}"
-                yield from (f"{INDENT}- {line}" for line in entry["evidence"])
+                yield status.upper(), f"{entry['check']}: {entry['summary']}"
+                yield from (("", f"- {line}") for line in entry["evidence"])
                 if entry["fix"]:
-                    yield f"{INDENT}Fix: {entry['fix']}"
+                    yield "", f"Fix: {entry['fix']}"
 
     def _entries(self, status: Status) -> Iterator[dict[str, Any]]:
         clean = self.redactor.clean

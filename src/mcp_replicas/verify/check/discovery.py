@@ -5,10 +5,10 @@ from importlib.metadata import version
 
 import httpx2
 
+from ...errors import SetupError
 from ..client.answers import Answer, as_list
 from ..client.asynchronous import AsyncMcpClient
 from ..client.protocol import ELICITATION, LEGACY, LEGACY_VERSIONS, MODERN, Conversation
-from .conclusions import CannotExamine
 
 # Requests that stand for this many clients are sent in turn, one step of each at a time. Under round-robin a step
 # then reaches every replica, and because the number is prime, no client's next step lands where its last one did.
@@ -63,7 +63,7 @@ class Discovery:
 
 
 async def discover(client: AsyncMcpClient) -> Discovery:
-    """Raise CannotExamine if nobody is let in, unless the reason is itself a fault to report."""
+    """Raise SetupError if nobody is let in, unless the reason is itself a fault to report."""
     discovery = await _open_both_eras(client, None)
     redirects = [answer for answer in discovery.refusals if _only_moves_the_slash(client.url, answer)]
     if redirects:
@@ -72,7 +72,7 @@ async def discover(client: AsyncMcpClient) -> Discovery:
         discovery = await _open_both_eras(client, redirects[0])
     reportable = discovery.slash_redirect or any(answer.status in (406, 421) for answer in discovery.refusals)
     if not discovery.served and not reportable:
-        raise CannotExamine(_cause(discovery.refusals))
+        raise SetupError(_cause(discovery.refusals))
     return discovery
 
 

@@ -115,14 +115,11 @@ def error_in(status: int, body: bytes) -> CallError:
 
 def require_success(result: Json) -> Json:
     """A tool may have had its effect before it raised, so its error is an unknown outcome."""
-    match result:
-        case {"isError": True, "content": [{"text": text}, *_]}:
-            raise CallError("unknown", f"the tool reported an error: {text}")
-        case {"isError": True}:
-            raise CallError("unknown", "the tool reported an error")
-        case {"content": list()} | {"structuredContent": _}:
-            return result
-    raise CallError("unknown", "the result is not a tool's result")
+    if result.get("isError") is True:
+        raise CallError("unknown", ": ".join(["the tool reported an error", *texts_of(result)[:1]]))
+    if not isinstance(result.get("content"), list) and "structuredContent" not in result:
+        raise CallError("unknown", "the result is not a tool's result")
+    return result
 
 
 def count_in(result: Json) -> int:

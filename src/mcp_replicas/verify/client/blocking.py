@@ -46,7 +46,8 @@ class McpClient:
         self.is_open = False
         self.trace = CallTrace()
         # These errors end up in report files, which hold no header's value, not even that of Host.
-        self._redactor = Redactor([*target.secrets, *(value for value in target.headers.values() if len(value) > 3)])
+        words = [word for value in target.headers.values() for word in (value, *value.split()[1:])]
+        self._redactor = Redactor([*target.secrets, *(word for word in words if len(word) > 3)])
         self._conversation = Conversation(MODERN if era == "modern" else LEGACY, ELICITATION if confirms else {})
         self._connection = HttpConnection(target)
         # A reply to the server cannot use the connection on which the server's request is still streaming.

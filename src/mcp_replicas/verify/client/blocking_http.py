@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from ...errors import SetupError
 from .target import Target
 
 DRAIN_SECONDS = 0.1
@@ -99,7 +100,9 @@ class HttpConnection:
 
     def __init__(self, target: Target) -> None:
         if target.url.userinfo:
-            raise ValueError("the URL holds credentials; pass an Authorization header instead")
+            raise SetupError("the URL holds credentials; pass an Authorization header instead")
+        if not all(value.isascii() for value in target.headers.values()):
+            raise SetupError("a header or the token holds a character that HTTP does not allow")
         self._target = target
         self._path = target.url.raw_path.decode()
         self._headers = {"host": target.host, "user-agent": "mcp-replicas-loadtest", **target.headers}

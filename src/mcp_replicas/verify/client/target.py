@@ -10,6 +10,8 @@ from urllib.parse import quote
 
 import httpx2
 
+from ...errors import SetupError
+
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 SHORTEST_SECRET = 6  # hiding the value of `X-Debug: 1` would garble every number in a report
 LONGEST_LINE = 400
@@ -18,18 +20,18 @@ LONGEST_LINE = 400
 class Target:
     """Where requests go, the headers that all of them carry, and the CA to trust instead of the system's.
 
-    Unusable input raises ValueError. Its message repeats neither the URL nor a header, since either may hold a token.
+    Unusable input raises SetupError. Its message repeats neither the URL nor a header, since either may hold a token.
     """
 
     def __init__(self, url: str, headers: Mapping[str, str] | None = None, ca_file: Path | str | None = None) -> None:
         self.url = _parse_url(url)
         self.headers = {name.strip().lower(): value.strip() for name, value in (headers or {}).items()}
         if not all(HEADER_NAME.fullmatch(name) and value.isprintable() for name, value in self.headers.items()):
-            raise ValueError("a header or the token holds a character that HTTP does not allow")
+            raise SetupError("a header or the token holds a character that HTTP does not allow")
         try:
             self.tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
         except OSError as error:
-            raise ValueError(f"cannot load the CA file {ca_file}: {error}") from None
+            raise SetupError(f"cannot load the CA file {ca_file}: {error}") from None
         self.host = self.headers.get("host") or self.url.netloc.decode()
 
     @property
@@ -68,7 +70,7 @@ def public_url(url: str | httpx2.URL) -> str:
 
 
 def _parse_url(text: str) -> httpx2.URL:
-    problem = ValueError("the URL must look like http://host:port/mcp or https://host/mcp")
+    problem = SetupError("the URL must look like http://host:port/mcp or https://host/mcp")
     try:
         url = httpx2.URL(text)
         if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) <= 65535:

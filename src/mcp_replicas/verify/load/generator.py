@@ -1,7 +1,7 @@
 """Runs the locustfile in Locust's own processes, collects their history, and judges it."""
 
-import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -9,11 +9,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from math import isfinite
 from pathlib import Path
 
 from ...deploy import assets
+from ...deploy.launcher import ChildProcess
 from ...deploy.ports import free_port
 from ...errors import SetupError
 from ..checker.history import Call, History
@@ -56,13 +56,13 @@ def generate_load(plan: Plan) -> Iterator["Load"]:
         raise SetupError("A load test needs at least one user and one worker.")
     workload = discover(plan)
     with tempfile.TemporaryDirectory(prefix="mcp-replicas-loadtest-") as folder:
-        load = Load(Path(folder))
+        load = Load(workload, Path(folder))
         try:
-            load._start(plan, workload)
+            load._start()
             yield load
         finally:
             load._stop()
-        load._collect(plan, workload)
+        load._collect()
 
 
 class Load:
@@ -70,11 +70,12 @@ class Load:
 
     history: History
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, workload: Workload, folder: Path) -> None:
         self.web_url: str | None = None
+        self._workload = workload
         self._folder = folder
         self._log = folder / "locust.log"
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[ChildProcess] = []
         self._readers: list[HistoryReader] = []
         self._calls: list[Call] = []
 
@@ -86,9 +87,10 @@ class Load:
 
     def is_flowing(self) -> bool:
         """False once Locust has stopped by itself: someone pressed Stop in the web UI, or it crashed."""
-        return all(process.poll() is None for process in self._processes)
+        return all(process.popen.poll() is None for process in self._processes)
 
-    def _start(self, plan: Plan, workload: Workload) -> None:
+    def _start(self) -> None:
+        plan = self._workload.plan
         options = [f"--host={public_url(plan.url)}", f"--users={plan.users}", f"--spawn-rate={plan.users}"]
         if plan.web:
             host, port = _web_address()
@@ -100,58 +102,51 @@ class Load:
         if workers > 1:
             port = free_port()
             master = ["--master", "--master-bind-host=127.0.0.1", f"--master-bind-port={port}"]
-            self._spawn([*options, *master, f"--expect-workers={workers}"], workload, Path(os.devnull))
+            self._spawn([*options, *master, f"--expect-workers={workers}"], Path(os.devnull))
             options = ["--worker", "--master-host=127.0.0.1", f"--master-port={port}"]
         for number in range(workers):
             reader = HistoryReader(self._folder / f"history-{number}.jsonl")
             self._readers.append(reader)
-            self._spawn(options, workload, reader.path)
+            self._spawn(options, reader.path)
         deadline = time.monotonic() + START_SECONDS
         while not all(reader.path.exists() for reader in self._readers):
             if not self.is_flowing() or time.monotonic() > deadline:
                 raise self._failure("Locust did not start")
             time.sleep(0.02)
 
-    def _spawn(self, options: list[str], workload: Workload, history_file: Path) -> None:
+    def _spawn(self, options: list[str], history_file: Path) -> None:
         # Locust reads settings from its variables and its folder, and imports from that folder. The plan alone decides.
-        variables = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
-        with self._log.open("ab") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-m", "locust", "-f", _locustfile(), *options],
-                cwd=self._folder,
-                env=variables | {HISTORY_FILE_VARIABLE: str(history_file)},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C is for the caller, who then lets the calls in flight finish
-            )
+        command = [sys.executable, "-m", "locust", "-f", _locustfile(), *options]
+        variables = {HISTORY_FILE_VARIABLE: str(history_file)}
+        process = ChildProcess(command, self._log, variables, settings_prefix="LOCUST_")
+        process.start()
         self._processes.append(process)
-        assert process.stdin
+        assert process.popen.stdin
         # The workload holds the token, and no process list shows standard input.
         with suppress(BrokenPipeError):  # `_start` notices that it has died
-            process.stdin.write(json.dumps(asdict(workload)).encode() + b"\n")
-            process.stdin.flush()
+            pickle.dump(self._workload, process.popen.stdin)
+            process.popen.stdin.flush()
 
     def _stop(self) -> None:
         deadline = time.monotonic() + STOP_SECONDS + 5
         try:
             for process in self._processes:
-                assert process.stdin
+                assert process.popen.stdin
                 with suppress(BrokenPipeError):
-                    process.stdin.close()
+                    process.popen.stdin.close()
             with suppress(subprocess.TimeoutExpired):
                 for process in self._processes:
-                    process.wait(deadline - time.monotonic())
+                    process.popen.wait(deadline - time.monotonic())
         finally:
             for process in self._processes:
                 process.kill()
-                process.wait()
 
-    def _collect(self, plan: Plan, workload: Workload) -> None:
-        if any(process.returncode for process in self._processes):
+    def _collect(self) -> None:
+        if any(process.popen.returncode for process in self._processes):
             raise self._failure("Locust crashed, so the history is incomplete")
-        final = None if workload.tool else read_final_count(workload, after_faults=plan.faults)
-        self.history = History(self.calls_so_far(), final, counted=not workload.tool)
+        counted = not self._workload.plan.tool
+        final = read_final_count(self._workload) if counted else None
+        self.history = History(self.calls_so_far(), final, counted)
 
     def _failure(self, what: str) -> SetupError:
         last_lines = "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])

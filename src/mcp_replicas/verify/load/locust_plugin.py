@@ -3,8 +3,9 @@
 Plain Locust judges its own run. Under `generate_load`, each Locust process only records, and its parent judges.
 """
 
-import json
+import logging
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ import gevent.event
 import gevent.socket
 from locust import User
 from locust.env import Environment
-from locust.exception import StopTest, StopUser
+from locust.exception import StopUser
 from locust.runners import LocalRunner, MasterRunner, Runner
 
 from ...errors import SetupError
@@ -67,7 +68,7 @@ class McpUser(User):
             raise StopUser
         if tool in self.workload.skipped:
             return
-        counts = tool in COUNTING_TOOLS and not self.workload.tool
+        counts = tool in COUNTING_TOOLS and not self.workload.plan.tool
         self._record(self._recorder.call(tool, arguments, self.workload.tool_headers, order=order, counts=counts))
         while not self._is_stopping and (follow_up := self._recorder.follow_up()):
             self._record(follow_up)
@@ -75,9 +76,9 @@ class McpUser(User):
     def on_start(self) -> None:
         self._client = McpClient(self.target, self.era, confirms=self.confirms)
         self._recorder = CallRecorder(self._client)
-        tool = self.workload.tool
+        tool = self.workload.plan.tool
         if tool:
-            self.tasks = [lambda user: user.call(tool, user.workload.arguments)]
+            self.tasks = [lambda user: user.call(tool, user.workload.plan.arguments)]
 
     def on_stop(self) -> None:
         for call in self._recorder.finish():
@@ -125,7 +126,6 @@ class StandaloneRun:
         self._plan: Plan | None = None
         self._calls: list[Call] = []
         self._verdict = ""
-        gevent.get_hub().NOT_ERROR += (StopTest,)  # Locust logs its message, and a traceback would add nothing
         events = environment.events
         events.test_start.add_listener(self._start)
         events.test_stop.add_listener(self._judge)
@@ -140,7 +140,10 @@ class StandaloneRun:
         try:
             workload = discover(plan)
         except SetupError as error:
-            raise StopTest(str(error)) from None
+            # Raising Locust's StopTest would do the same, but gevent would print a traceback as well.
+            logging.error(error)
+            gevent.spawn(self._runner.stop if self._environment.web_ui else self._runner.quit)
+            raise gevent.GreenletExit from None
         self._plan, self._calls = plan, []
         self._environment.user_classes = _prepare_users(self._user_classes, workload, self._calls.append)
 
@@ -166,7 +169,7 @@ class StandaloneRun:
 
 def _record_for_parent(environment: Environment, runner: Runner, history_file: Path) -> None:
     """Read the workload from standard input, and exit once that closes, so that load never outlives the parent."""
-    workload = Workload(**json.loads(sys.stdin.buffer.readline()))
+    workload = pickle.load(sys.stdin.buffer)
     history = HistoryWriter(history_file)
     environment.user_classes = _prepare_users(environment.user_classes, workload, history.add)
     environment.process_exit_code = 0  # failed calls are for the parent to judge
@@ -193,8 +196,8 @@ def _record_for_parent(environment: Environment, runner: Runner, history_file: P
 
 def _prepare_users(users: list[type[User]], workload: Workload, add: Callable[[Call], None]) -> list[type[User]]:
     """Give all users the workload, and return the classes that have something to do on this server."""
-    McpUser.workload, McpUser.target, McpUser.add_to_history = workload, workload.target(), add
-    asks_questions = not workload.tool and CONFIRMED_ADD not in workload.skipped
+    McpUser.workload, McpUser.target, McpUser.add_to_history = workload, workload.plan.target(), add
+    asks_questions = not workload.plan.tool and CONFIRMED_ADD not in workload.skipped
     return [
         user
         for user in users

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..client.target import Target
+
 if TYPE_CHECKING:  # the load test's image lacks the libraries that run a stack
     from ...deploy.stack import Stack
 
@@ -31,6 +33,9 @@ class Plan:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     web: bool = False
     out: Path = Path("reports")
+
+    def target(self) -> Target:
+        return Target(self.url, self.headers, self.ca_file)
 
 
 def plan_for(stack: "Stack", **options: Any) -> Plan:

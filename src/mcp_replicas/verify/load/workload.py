@@ -4,15 +4,13 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
 
 from ...errors import SetupError
 from ..checker.history import ADD, CONFIRMED_ADD, COUNTING_TOOLS, ORDER_TOOLS, READ
 from ..client.answers import CallError, count_in
 from ..client.blocking import McpClient
 from ..client.protocol import Era, Json, tool_headers
-from ..client.target import Target, public_url
+from ..client.target import public_url
 from .plan import Plan
 
 ADVICE = {
@@ -25,38 +23,31 @@ MOST_PAGES = 1000
 
 @dataclass(frozen=True)
 class Workload:
-    """All that the users need to know. It holds only JSON values, since it travels to Locust's processes."""
+    """All that the users need to know: the plan, and what was found out about its server."""
 
-    url: str
-    headers: dict[str, str] = field(repr=False)
-    ca_file: str | None
+    plan: Plan
     eras: list[Era]
     counter: str = ""
     """The name of this run's counter."""
     skipped: list[str] = field(default_factory=list)
     """The tools of the counter service that are not called on this server."""
-    tool: str | None = None
-    """A tool to call with `arguments` and `tool_headers`, instead of the locustfile's tasks."""
-    arguments: dict[str, Any] = field(default_factory=dict)
     tool_headers: dict[str, str] = field(default_factory=dict)
-
-    def target(self) -> Target:
-        return Target(self.url, self.headers, self.ca_file)
+    """The headers of a call of `plan.tool`."""
 
 
 def discover(plan: Plan) -> Workload:
     """Find out what the server speaks and offers, changing nothing. Raises SetupError where no load could work."""
     try:
-        target = Target(plan.url, plan.headers, plan.ca_file)
+        target = plan.target()
         modern, legacy = McpClient(target), McpClient(target, "legacy")
-    except ValueError as error:
+    except SetupError as error:
         raise SetupError(f"Cannot start the load test: {error}.") from None
     url = public_url(plan.url)
     with modern, legacy:
         try:
             clients = _served_clients(plan, modern, legacy)
             workload = _choose_workload(plan, clients, _list_tools(clients[0]))
-            if not workload.tool:
+            if not plan.tool:
                 count_in(clients[0].call(READ, {"name": workload.counter}))
         except CallError as error:
             advice = ADVICE.get(error.status or 0, "")
@@ -109,25 +100,26 @@ def _choose_workload(plan: Plan, clients: list[McpClient], tools: dict[str, Json
             raise SetupError(
                 f"{public_url(plan.url)} has no tool {needed!r}. Choose one with --tool and --args. It has: {offered}."
             )
-    ca_file = str(Path(plan.ca_file).resolve()) if plan.ca_file else None
-    workload = Workload(plan.url, dict(plan.headers), ca_file, [client.era for client in clients])
+    if plan.ca_file:  # Locust runs in another folder
+        plan = replace(plan, ca_file=plan.ca_file.resolve())
+    eras = [client.era for client in clients]
     if plan.tool:
-        headers = tool_headers(plan.tool, tools[plan.tool].get("inputSchema"), plan.arguments)
-        return replace(workload, tool=plan.tool, arguments=dict(plan.arguments), tool_headers=headers)
+        schema = tools[plan.tool].get("inputSchema")
+        return Workload(plan, eras, tool_headers=tool_headers(plan.tool, schema, plan.arguments))
     skipped = [tool for tool in COUNTING_TOOLS if tool not in tools]
     if any(tool in skipped for tool in ORDER_TOOLS):  # an order that is written must also be read and deleted
         skipped += ORDER_TOOLS
     if plan.profile == "naive":
         # Each process seals a call's rounds with a key of its own, and those failures would bury the lost counts.
         skipped.append(CONFIRMED_ADD)
-    return replace(workload, counter=f"loadtest-{uuid.uuid4().hex}", skipped=skipped)
+    return Workload(plan, eras, counter=f"loadtest-{uuid.uuid4().hex}", skipped=skipped)
 
 
-def read_final_count(workload: Workload, *, after_faults: bool = False) -> int | None:
+def read_final_count(workload: Workload) -> int | None:
     """A read changes nothing, so it is tried again: for longer after faults, since the stack may be recovering."""
-    deadline = time.monotonic() + (30 if after_faults else 1)
+    deadline = time.monotonic() + (30 if workload.plan.faults else 1)
     while True:
-        with McpClient(workload.target(), workload.eras[0]) as client, suppress(CallError):
+        with McpClient(workload.plan.target(), workload.eras[0]) as client, suppress(CallError):
             client.open()
             return count_in(client.call(READ, {"name": workload.counter}))
         if time.monotonic() >= deadline:

@@ -27,67 +27,42 @@ class Interval:
     slowest_ms: float | None
 
 
-@dataclass(frozen=True)
 class Figures:
-    """The numbers of one run, as its JSON report has them."""
+    """The numbers of one run, which began at `origin`. Each attribute is a key of the JSON report."""
 
-    calls: int
-    ok: int
-    failed: int
-    unknown: int
-    plain_errors: int
-    """Failed or unknown calls whose answer had not begun."""
-    under_way_errors: int
-    hangs: int
-    sessions: int
-    lost_sessions: int
-    seconds: float
-    rate: float
-    """Successful calls a second."""
-    p50_ms: float
-    p99_ms: float
-    slowest_ms: float
-    longest_stall_ms: float
-    """The longest time in which no call succeeded."""
-    replicas: dict[str, int]
-    """Successful calls by `X-Replica`."""
-    tools: dict[str, int]
-    """Successful calls by era and tool."""
-    errors: dict[str, int]
-    """The commonest messages."""
-    timeline: list[Interval]
+    def __init__(self, calls: Sequence[Call], origin: float) -> None:
+        ok = [call for call in calls if call.outcome == "ok"]
+        errors = [call for call in calls if call.outcome != "ok"]
+        end = max((call.end for call in calls), default=origin)
+        latencies = sorted(call.end - call.start for call in calls) or [0.0]
+        successes = [origin, *sorted(call.end for call in ok), end]
+        tools = Counter((call.tool, call.era) for call in ok)
 
-
-def measure(calls: Sequence[Call], origin: float) -> Figures:
-    ok = [call for call in calls if call.outcome == "ok"]
-    errors = [call for call in calls if call.outcome != "ok"]
-    failed = sum(call.outcome == "failed" for call in errors)
-    under_way = sum(call.under_way for call in errors)
-    end = max((call.end for call in calls), default=origin)
-    latencies = sorted(call.end - call.start for call in calls) or [0.0]
-    successes = [origin, *sorted(call.end for call in ok), end]
-    tools = Counter((call.tool, call.era) for call in ok)
-    return Figures(
-        calls=len(calls),
-        ok=len(ok),
-        failed=failed,
-        unknown=len(errors) - failed,
-        plain_errors=len(errors) - under_way,
-        under_way_errors=under_way,
-        hangs=sum(call.hung for call in errors),
-        sessions=len({call.session for call in calls} - {""}),
-        lost_sessions=sum(call.lost_session for call in errors),
-        seconds=end - origin,
-        rate=len(ok) / (end - origin) if end > origin else 0.0,
-        p50_ms=percentile_ms(latencies, 0.5),
-        p99_ms=percentile_ms(latencies, 0.99),
-        slowest_ms=percentile_ms(latencies, 1),
-        longest_stall_ms=max(later - earlier for earlier, later in pairwise(successes)) * 1000,
-        replicas=dict(sorted(Counter(call.replica or "unnamed" for call in ok).items())),
-        tools={f"{tool}, {era}": count for (tool, era), count in sorted(tools.items())},
-        errors=dict(Counter(call.error for call in errors).most_common(10)),
-        timeline=timeline(calls, origin, end) if end > origin else [],
-    )
+        self.calls = len(calls)
+        self.ok = len(ok)
+        self.failed = sum(call.outcome == "failed" for call in errors)
+        self.unknown = len(errors) - self.failed
+        self.plain_errors = sum(not call.under_way for call in errors)
+        """Failed or unknown calls whose answer had not begun."""
+        self.under_way_errors = len(errors) - self.plain_errors
+        self.hangs = sum(call.hung for call in errors)
+        self.sessions = len({call.session for call in calls} - {""})
+        self.lost_sessions = sum(call.lost_session for call in errors)
+        self.seconds = end - origin
+        self.rate = self.ok / self.seconds if self.seconds else 0.0
+        """Successful calls a second."""
+        self.p50_ms = percentile_ms(latencies, 0.5)
+        self.p99_ms = percentile_ms(latencies, 0.99)
+        self.slowest_ms = percentile_ms(latencies, 1)
+        self.longest_stall_ms = max(later - earlier for earlier, later in pairwise(successes)) * 1000
+        """The longest time in which no call succeeded."""
+        self.replicas = dict(sorted(Counter(call.replica or "unnamed" for call in ok).items()))
+        """Successful calls by `X-Replica`."""
+        self.tools = {f"{tool}, {era}": count for (tool, era), count in sorted(tools.items())}
+        """Successful calls by era and tool."""
+        self.errors = dict(Counter(call.error for call in errors).most_common(10))
+        """The commonest messages."""
+        self.timeline = timeline(calls, origin, end) if self.seconds else []
 
 
 def percentile_ms(ascending: Sequence[float], fraction: float) -> float:

@@ -2,8 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -19,7 +18,7 @@ def write_report(
     *,
     name: str = "loadtest",
     title: str = "Load test",
-    summary: Sequence[Mapping[str, object]] = (),
+    summary: Sequence[dict[str, str]] = (),
 ) -> tuple[Path, Path]:
     """Return the paths of the HTML and the JSON, which are new each time so that runs can overlap.
 
@@ -41,9 +40,9 @@ def write_report(
     )
     page.write_text(html, encoding="utf-8")
 
-    runs = [{"passed": result.verdict.passed, **asdict(result)} for result in results]
-    document = {"passed": passed, "time": now.isoformat(), "summary": [dict(row) for row in summary], "runs": runs}
-    data.write_text(json.dumps(document, indent=2, default=str) + "\n", encoding="utf-8")
+    runs = [{"passed": result.verdict.passed, **vars(result)} for result in results]
+    document = {"passed": passed, "time": now.isoformat(), "summary": summary, "runs": runs}
+    data.write_text(json.dumps(document, indent=2, default=vars) + "\n", encoding="utf-8")
     return page, data
 
 

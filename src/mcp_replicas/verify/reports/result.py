@@ -9,7 +9,7 @@ from ..checker.findings import Verdict
 from ..checker.history import History
 from ..client.target import public_url
 from ..load.plan import Plan
-from .figures import Figures, measure
+from .figures import Figures
 
 Mark = tuple[float, str]
 """A moment of a run, such as that of a fault, and a label for it."""
@@ -39,7 +39,7 @@ def judge(plan: Plan, history: History, *, title: str = "Load test", marks: Sequ
         profile=plan.profile,
         users=plan.users,
         final=history.final,
-        figures=measure(history.calls, origin),
+        figures=Figures(history.calls, origin),
         verdict=check(history, replicas=plan.replicas, profile=plan.profile, faults=plan.faults),
         marks=tuple((moment - origin, label) for moment, label in marks),
     )
