@@ -1,7 +1,6 @@
 """What each check concludes, and the report of them all."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -64,7 +63,7 @@ class CheckReport:
             "url": clean(self.url),
             "error": self.error and clean(self.error),
             "replicas": [clean(name) for name in self.replicas],
-            **{section: list(self._entries(status)) for status, section in SECTIONS.items()},
+            **{section: self._entries(status) for status, section in SECTIONS.items()},
         }
         return json.dumps(document, indent=2)
 
@@ -73,8 +72,7 @@ class CheckReport:
         if self.error:
             return clean(f"Could not examine {self.url or 'the server'}: {self.error}")
         answered_by = f", answered by {', '.join(self.replicas)}" if self.replicas else ""
-        tally = Counter(conclusion.status for conclusion in self.conclusions.values())
-        totals = ", ".join(f"{section}: {tally[status]}" for status, section in SECTIONS.items())
+        totals = ", ".join(f"{section}: {len(self._entries(status))}" for status, section in SECTIONS.items())
         table = format_table(list(self._rows()), min_widths=[len("FINDING")])
         return "\n\n".join([clean(f"Examined {self.url}{answered_by}"), table, totals.capitalize()])
 
@@ -87,14 +85,11 @@ class CheckReport:
                 if entry["fix"]:
                     yield "", f"Fix: {entry['fix']}"
 
-    def _entries(self, status: Status) -> Iterator[dict[str, Any]]:
+    def _entries(self, status: Status) -> list[dict[str, Any]]:
         clean = self.redactor.clean
+        entries = []
         for check, conclusion in self.conclusions.items():
             if conclusion.status == status:
-                evidence = [clean(line) for line in conclusion.evidence]
-                yield {
-                    "check": check,
-                    "summary": clean(conclusion.summary),
-                    "evidence": evidence,
-                    "fix": conclusion.fix,
-                }
+                summary, evidence = clean(conclusion.summary), [clean(line) for line in conclusion.evidence]
+                entries.append({"check": check, "summary": summary, "evidence": evidence, "fix": conclusion.fix})
+        return entries

@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic_core import to_json
 
 from .answers import CallError, error_in, parse_object, require_success
-from .blocking_http import HttpConnection, HttpResponse, NotSent, seconds_until
+from .blocking_http import HttpConnection, HttpResponse, seconds_until
 from .protocol import CONFIRMATION, ELICITATION, LEGACY, MODERN, POST_HEADERS, Conversation, Era, Json
 from .sse import SseParser, is_event_stream
 from .target import Redactor, Target
@@ -108,10 +108,7 @@ class McpClient:
         try:
             yield
         except CallError as error:
-            raise CallError(error.outcome, clean(str(error)), error.status) from None
-        except NotSent as error:
-            hung = isinstance(error.__cause__, TimeoutError)
-            raise CallError("failed", clean(f"could not connect: {error}"), hung=hung) from None
+            raise CallError(error.outcome, clean(str(error)), error.status, hung=error.hung) from None
         except OSError as error:
             self._connection.close()
             hung = isinstance(error, TimeoutError)
@@ -176,7 +173,7 @@ class McpClient:
                 problem = UNANSWERED
             except TimeoutError:
                 raise
-            except (OSError, NotSent, CallError) as error:
+            except (OSError, CallError) as error:
                 seconds_until(self._deadline)  # past the deadline it is a hang, whatever else went wrong
                 problem = str(error)
             response = None
@@ -200,7 +197,7 @@ class McpClient:
             reply = {"result": CONFIRMATION}
         try:
             self._require_accepted(self._post(self._reply_connection, {"jsonrpc": "2.0", "id": request["id"], **reply}))
-        except (NotSent, CallError) as error:
+        except CallError as error:
             # The call itself was accepted, so a refusal of the reply does not prove that it had no effect.
             raise ConnectionError(f"the reply to {request['method']} went wrong: {error}") from error
 

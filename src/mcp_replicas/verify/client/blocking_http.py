@@ -14,6 +14,7 @@ from contextlib import suppress
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from ...errors import SetupError
+from .answers import CallError
 from .target import Target
 
 DRAIN_SECONDS = 0.1
@@ -21,13 +22,13 @@ DRAIN_SECONDS = 0.1
 _system_trust = functools.cache(ssl.create_default_context)
 
 
-class NotSent(Exception):
+class NotSent(CallError):
     """No connection could be made, so the server saw nothing."""
 
 
 def seconds_until(deadline: float) -> float:
     if (seconds := deadline - time.monotonic()) <= 0:
-        raise TimeoutError
+        raise TimeoutError("timed out")
     return seconds
 
 
@@ -139,7 +140,7 @@ class HttpConnection:
             if is_tls:
                 self._sock = (self._target.tls or _system_trust()).wrap_socket(self._sock, server_hostname=host)
         except OSError as error:
-            raise NotSent(str(error) or "timed out") from error
+            raise NotSent("failed", f"could not connect: {error}", hung=isinstance(error, TimeoutError)) from error
         return self._sock
 
 
