@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
 
-# A caller may hold this many times what is still free: one alone gets three quarters of a limit.
+# A caller may take more only while it holds less than this many times what is still free. Of a limit of 100, the first
+# caller can take 75. A second can then take 19 of the 25 that are left, and so on.
 SHARE = 3
 
 

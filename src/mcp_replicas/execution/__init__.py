@@ -9,18 +9,28 @@ What an attempt does with the record depends on the call's `Policy`.
 
 **A tool with effects of its own is claimed.** The first attempt writes its name into the record before the tool
 starts, and its result afterwards. A later attempt waits for that result and returns it. If the owner has died, the
-later attempt does not run the tool, and the caller is told "outcome unknown". (claims.py)
+later attempt does not run the tool, and the caller is told "outcome unknown". If the owner was only frozen, it may
+still finish the tool after that. (claims.py)
 
 **A replayable tool runs again.** Its only effects are writes to `Counter` and `Store`. One script makes each write and
 notes it in the record, together with the reads that came before it. That is the call's *journal*. (journal.py)
 A later attempt is a *replay*. It takes over the record, after which no earlier attempt can add a write. It is given
 the recorded reads, and the recorded results of the writes, which are not made again. Once it has repeated them all, it
 goes on as a first attempt would. If it does not repeat them, it has diverged, and its outcome is unknown. (replay.py)
-Under an idempotency key such a call is claimed too, so that a repeat gets the stored result.
+Under an idempotency key such a call is claimed too, so that a repeat gets the stored result. (idempotency.py)
 
-**A record outlives the attempts that it must stop.** An attempt may write only until its *deadline*, by Redis's
-clock, and the record lives at least that long. So a replica that thaws after the record has gone is refused. A running
-attempt holds a *lease*: every few seconds it moves its deadline on, which also shows that its claim is alive.
+A write finds its attempt through `current_attempt`, which tasks and thread pools inherit. A bare thread does not. Its
+write could be part of any replayable call in its worker, so none of those is replayed afterwards. (untracked.py)
+
+**A record outlives the attempts that it must stop.** A running attempt may write only until its *deadline*, by Redis's
+clock, and the record lives at least that long. So a replica that thaws after the record has gone is refused. Once a
+call has finished, a late write by a task that it left behind counts as a new call.
+
+Three things expire unless a live worker renews them. The executor renews the first two together, as the *lease*.
+
+    the attempt's deadline    40 s (RECORD_SECONDS)    after it, the attempt's writes are refused
+    its claim                  9 s (REPLICA_TIMEOUT)   after it, other attempts take the owner for dead
+    its worker's presence      3 s                     likewise, and sooner if the whole process has died
 
 A caller therefore gets one of three answers: the result, "not applied" if certainly nothing took effect, or "outcome
 unknown" if something may have. In no case has anything taken effect twice.

@@ -21,7 +21,7 @@ class Phase(enum.StrEnum):
     CLAIMING = enum.auto()  # it claims the call, waits for an earlier attempt, or takes over the record
     RUNNING = enum.auto()  # the handler has started
     FINISHED = enum.auto()
-    NOT_APPLIED = enum.auto()  # its caller is told that nothing took effect, so it may write no more
+    NOT_APPLIED = enum.auto()  # its handler failed before any effect, and its caller is told so: it may write no more
     CANCELLED = enum.auto()
 
 
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     """An outcome is how an attempt ended.
 
     `kind` is its label in the metrics. `status`, of three digits, and `body` are the handler's own. They are stored
-    unread, and a later attempt gets them back as "replayed".
+    unread. A later attempt that gets them back, and so runs nothing, has the kind "replayed".
     """
 
     kind: Literal["ok", "tool_error", "error", "unknown", "unavailable", "replayed"]
@@ -47,9 +47,8 @@ class Outcome(NamedTuple):
 class Attempt:
     """An attempt is one arrival of a call at a worker. Only code in this package changes its phase.
 
-    `request_id` is the same for all attempts at a call, and `born_at` is when the first was sent. `may_be_retried`
-    says that a balancer will send the call again if this attempt fails. `was_tried` says that an earlier attempt may
-    have run.
+    `call_id` is the same for all attempts at a call, and `born_at` is when the first was sent. An attempt that
+    `is_from_balancer` may be followed by another if it fails. `was_tried` says that an earlier one may have run.
     """
 
     phase = Phase.NEW
@@ -64,24 +63,24 @@ class Attempt:
 
     def __init__(
         self,
-        request_id: str,
+        call_id: str,
         record_seconds: int,
         born_at: float | None = None,
         *,
-        may_be_retried: bool = False,
+        is_from_balancer: bool = False,
         was_tried: bool = False,
     ) -> None:
-        self.request_id = self.record = request_id  # an idempotency key names another record
+        self.call_id = self.record = call_id  # an idempotency key names another record
         self.born_at = born_at or time()
         self.deadline = int((self.born_at + record_seconds) * 1000)  # in ms, judged by Redis's clock
-        self.may_be_retried = may_be_retried
+        self.is_from_balancer = is_from_balancer
         self.was_tried = was_tried
         self.journal = Journal()
 
     def begin(self, policy: Policy, *, has_key: bool) -> None:
         self._move_to(Phase.CLAIMING)
         self.policy = policy
-        self.is_journaled = policy.may_rerun and (has_key or self.may_be_retried)
+        self.is_journaled = policy.may_rerun and (has_key or self.is_from_balancer)
 
     def start_handler(self) -> None:
         self._move_to(Phase.RUNNING)
@@ -106,15 +105,20 @@ class Attempt:
         """Whether it may be waiting for Redis, and an attempt on another replica could safely take its place."""
         if not self.has_started:
             return True
-        is_tool_without_state = self.policy.has_effects and self.journal.is_empty
-        return self.policy.may_rerun and not is_tool_without_state
+        if not self.policy.may_rerun:
+            return False
+        if self.policy.has_effects:
+            return not self.journal.is_empty  # a tool that has used no state is slow for reasons of its own
+        return True
 
     @property
     def may_outlive_record(self) -> bool:
         """Whether a write after the deadline counts as a call of its own. Otherwise it is refused."""
+        if self.phase in (Phase.CLAIMING, Phase.RUNNING):
+            return not self.policy.is_leased  # with a lease, only a frozen attempt gets that far
         if self.phase is Phase.CANCELLED:
-            return not self.policy.may_rerun  # a replay may have made the write that one of its threads is about to
-        return not (self.policy.is_leased and self.phase in (Phase.CLAIMING, Phase.RUNNING))
+            return not self.policy.may_rerun  # its threads run on, and a replay may have made their writes already
+        return True  # such as a background task that the call started, which may run for good
 
     def add_effect(self) -> None:
         """Comes before a write is sent, since the call may end while the write is on its way."""

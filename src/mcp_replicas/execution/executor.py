@@ -71,7 +71,7 @@ class RedisExecutor(Executor):
         if attempt.policy.is_leased:
             self._renewed_at[attempt] = monotonic()
         try:
-            if key or (attempt.may_be_retried and not attempt.policy.may_rerun):
+            if key or (attempt.is_from_balancer and not attempt.policy.may_rerun):
                 return await self._run_claimed(attempt, handler, key)
             return await self._run_handler(attempt, handler)
         finally:

@@ -37,7 +37,11 @@ class IdempotencyKey(NamedTuple):
 
 
 def identify(key: str, owner: str, method: str, params: Mapping[str, Any], modern: bool) -> tuple[str, str]:
-    """The name of the record, and the fingerprint that a repeat must match. Each round of a call has its own record."""
+    """The name of the record, and the fingerprint that a repeat must match.
+
+    A modern tool asks for input by ending its request, and the client sends it again with the answers. Each such round
+    has a record of its own.
+    """
     answers = params.get("inputResponses")
     this_round = (params.get("requestState"), sorted(answers) if isinstance(answers, dict) else None)
     arguments = {name: value for name, value in params.items() if name != "_meta"}

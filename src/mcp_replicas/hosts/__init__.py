@@ -4,6 +4,13 @@ The SDK keeps all of MCP's meaning. Its *kernel*, the low-level `Server`, valida
 its HTTP transport is replaced. Neither library was made for that, so this package reads their private attributes and
 patches them. No other package does. pyproject.toml bounds their versions, and tests/hosts/test_private_names.py says
 what has moved in a new one.
+
+    server, fastmcp       wrap each kind of server in one interface
+    sdk, connection       what our transport needs of the SDK's
+    request_state         one key for all replicas, for calls that take several rounds
+    uncaught_outcomes     lets our errors out of the kernel as themselves
+    dropped_middleware/   refuses a server whose own access check would not run
+    thread_pools          patches `ThreadPoolExecutor`, so that a thread knows its call
 """
 
 import sys

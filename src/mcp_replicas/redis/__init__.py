@@ -14,7 +14,7 @@ its keys, arguments and replies.
 | read, write | state/ |
 | create_session, find_session, delete_session, expire_sessions, set_log_level, set_subscribed | sessions/ |
 | append_event, attach_reader, read_log, save_position, broadcast | sessions/ |
-| open_client_request, close_client_request, deliver_reply | sessions/ |
+| open_server_request, close_server_request, deliver_reply | sessions/ |
 | rate_limit | transport/ |
 | announce, newest_broadcast, barrier | this package |
 

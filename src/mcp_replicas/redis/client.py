@@ -32,7 +32,7 @@ class RedisClient:
 
     - `main` carries whatever is small.
     - `bulk` takes from it any command that moves more than `BULK_BYTES`.
-    - `streams` carries the logs of events, whatever their size, since those must stay in order.
+    - `streams` carries events, changes and replies to other workers, of any size, since those must stay in order.
 
     Commands are resent through faults, and fail as `Pipeline` describes.
     """

@@ -1,4 +1,7 @@
-"""What it takes for Redis to keep a write: no eviction, and a copy on a replica where it has replicas."""
+"""What it takes for Redis to keep a write: no eviction, and a second copy where it has replicas.
+
+In this file, a replica is one of Redis, not of the MCP server.
+"""
 
 import logging
 import re

@@ -1,1 +1,10 @@
-"""One replica: gunicorn (serve.py), the ASGI app (app.py), and the parts of each worker process (worker.py)."""
+"""One replica: all that stands between a socket and the transport.
+
+serve, uvicorn_worker   run it under gunicorn; stdio runs it for one client instead
+app                     the ASGI app
+worker                  builds the parts of one process
+app_spec                finds and imports the user's server
+host_policy, auth       who may call
+safety                  refuses set-ups that would be wrong or open
+shutdown, logs
+"""

@@ -119,7 +119,7 @@ class App:
             await respond(send, 200, jsonrpc.encode({"status": "ok"}))
         elif path == "/readyz":
             reason = await self._worker.unready_reason() if self._worker else "not started"
-            if reason and attempt.may_be_retried:  # it came through nginx, so leave out Redis's address
+            if reason and attempt.is_from_balancer:  # it came through nginx, so leave out Redis's address
                 reason = reason.partition(":")[0]
             await respond(send, 503 if reason else 200, jsonrpc.encode({"status": reason or "ok"}))
         elif self._is_metrics_port(scope) and path != "/metrics":
@@ -138,7 +138,7 @@ class App:
                 current_attempt.reset(token)
 
     def _refuse_if_exposed(self, scope: Scope, attempt: Attempt) -> None:
-        if attempt.may_be_retried:  # it came through nginx, whose address `safety.check` has judged
+        if attempt.is_from_balancer:  # it came through nginx, whose address `safety.check` has judged
             return
         problem = self._exposure.problem_with(scope)
         if problem:

@@ -32,5 +32,5 @@ def configure(settings: Settings) -> None:
 def _add_request_id(record: logging.LogRecord) -> bool:
     attempt = current_attempt.get()
     if attempt:
-        record.request_id = attempt.request_id
+        record.request_id = attempt.call_id
     return True

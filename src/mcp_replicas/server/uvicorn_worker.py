@@ -68,8 +68,8 @@ class _Protocol(HttpToolsProtocol):
 class _ProtocolBehindNginx(_Protocol):
     """At a shutdown, this does not close a connection that nginx is about to use.
 
-    nginx never repeats a POST that it has sent on a connection which then closed. So each connection ends with a
-    response that says `Connection: close`, or after nginx has left it unused for a while.
+    nginx does not repeat a POST to a custom route, even if its connection closed just as it was sent. So each
+    connection ends with a response that says `Connection: close`, or after nginx has left it unused for a while.
     """
 
     def shutdown(self) -> None:
@@ -77,7 +77,7 @@ class _ProtocolBehindNginx(_Protocol):
         self.loop.call_later(_SIBLINGS_SECONDS, self._close_after_next_response)
 
     def _close_after_next_response(self) -> None:
-        self.retire(within=_IDLE_SECONDS)
+        self.retire(within=_IDLE_SECONDS)  # uvicorn's way to put that header on the next response
         self.timeout_keep_alive = _IDLE_SECONDS
         if self.cycle is None or self.cycle.response_complete:
             self.loop.call_later(_IDLE_SECONDS, super().shutdown)

@@ -8,7 +8,7 @@ that a client can resume it, and at most one *reader*, the open GET response tha
 
 | A session is | in `sticky`: memory.py | in `shared`: redis.py, and these in redis/scripts/ |
 |---|---|---|
-| created | by `create`, as a record in one process | by create_session.lua, as one hash |
+| created | by `create`, as an object in one process | by create_session.lua, as one hash |
 | found | by `find`, which notes the time | by find_session.lua, which puts off the hash's expiry |
 | expired | by `expire_idle`; `find` ignores it before | by Redis itself; expire_sessions.lua gives back its quotas |
 | deleted | by `delete` | by delete_session.lua |

@@ -44,8 +44,8 @@ class RedisSessions:
         self._expire = redis.script("expire_sessions", allow_oom=True)
         self._set_log_level = redis.script("set_log_level")
         self._set_subscribed = redis.script("set_subscribed", _CONSTANTS)
-        self._open_request = redis.script("open_client_request", _CONSTANTS, allow_oom=True)
-        self._close_request = redis.script("close_client_request", allow_oom=True)
+        self._open_request = redis.script("open_server_request", _CONSTANTS, allow_oom=True)
+        self._close_request = redis.script("close_server_request", allow_oom=True)
         self._append = redis.script("append_event", _CONSTANTS, pipeline="streams")
         self._attach = redis.script("attach_reader", _CONSTANTS, allow_oom=True)
         self._read = redis.script("read_log", _CONSTANTS, pipeline="streams", allow_oom=True)
@@ -56,10 +56,10 @@ class RedisSessions:
         return self._session(id, handshake, b"") if reply == b"created" else None
 
     async def find(self, id: str, owner: str, *, is_activity: bool = True) -> Session | None:
-        record = await self._find(self._keys + id, id, owner, self._idle_ms if is_activity else "")
-        if record is None:
+        found = await self._find(self._keys + id, id, owner, self._idle_ms if is_activity else "")
+        if found is None:
             return None
-        level, _, handshake = record.partition(b" ")
+        level, _, handshake = found.partition(b" ")
         return self._session(id, handshake, level)
 
     async def delete(self, id: str) -> None:
@@ -79,23 +79,23 @@ class RedisSessions:
         refusal = await self._set_subscribed(self._keys + id, id, uri, action, MAX_SUBSCRIPTIONS, self._max_sessions)
         return SubscriptionRefusal(refusal.decode()) if refusal else None
 
-    async def open_client_request(self, id: str, client_request: str, size: int, wants_progress: bool) -> bool:
+    async def open_server_request(self, id: str, server_request: str, size: int, wants_progress: bool) -> bool:
         wanted = "progress" if wants_progress else "answer"
-        return bool(await self._open_request(self._keys + id, id, client_request, size, wanted) != b"no room")
+        return bool(await self._open_request(self._keys + id, id, server_request, size, wanted) != b"no room")
 
-    def close_client_request(self, id: str, client_request: str) -> None:
-        unawaited(self._close_request(self._keys + id, id, client_request))
+    def close_server_request(self, id: str, server_request: str) -> None:
+        unawaited(self._close_request(self._keys + id, id, server_request))
 
-    async def append_standalone(self, id: str, payload: bytes, client_request: str = "") -> None:
+    async def append_standalone(self, id: str, payload: bytes, server_request: str = "") -> None:
         entry = STANDALONE, "", "more", payload, "undelivered"
-        await self._append(self._keys + id, id, self._unique_id(), *entry, client_request)
+        await self._append(self._keys + id, id, self._unique_id(), *entry, server_request)
 
     def append(
-        self, id: str, stream: str, event: Event, *, is_delivered: bool, client_request: str = ""
+        self, id: str, stream: str, event: Event, *, is_delivered: bool, server_request: str = ""
     ) -> "asyncio.Future[Any]":
         entry = stream, event.offset, "last" if event.is_last else "more", event.payload
         delivery = "delivered" if is_delivered else "undelivered"
-        appended = self._append(self._keys + id, id, self._unique_id(), *entry, delivery, client_request)
+        appended = self._append(self._keys + id, id, self._unique_id(), *entry, delivery, server_request)
         unawaited(appended)
         return appended
 
@@ -111,7 +111,7 @@ class RedisSessions:
         uris, written = of_standalone or (b"{}", 0)
         events = {Event(int(entry.removesuffix(b"-0")), payload, kind == b"last") for entry, (kind, payload) in entries}
         events.update(Event(int(offset), text) for text, offset in zip(requests[::2], requests[1::2], strict=True))
-        return LogTail(sorted(events), state == b"finished", state == b"abandoned", from_json(uris), int(written))
+        return LogTail(sorted(events), state == b"finished", state == b"orphaned", from_json(uris), int(written))
 
     async def save_position(self, id: str, reader: str, position: str) -> None:
         await self._save_position(self._keys + id, reader, position)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from ..hosts.connection import ClientDetails, LightConnection
 from ..state.backend import Backend
 
-STANDALONE = "g"  # the name of a session's GET stream; a call's stream is named after its attempt
+STANDALONE = "g"  # the name of a session's GET stream; a call's stream is named `<worker>.<more>`
 LOG_BYTES = 2**20  # how much of its stream a log keeps
 ENTRY_OVERHEAD = 64  # added to each event's size, so that even an empty one moves the offset on
 LOG_OVERHEAD = 5 * 2**10  # what even a short log takes in Redis, with its charges and its reader
@@ -58,7 +58,7 @@ class LogTail(NamedTuple):
 
     events: Sequence[Event]
     is_finished: bool  # the stream's last event is in the log
-    is_abandoned: bool  # no one will add to this call's stream: its log has expired, or its worker is dead
+    is_orphaned: bool  # no one will add to this call's stream: its log has expired, or its worker is dead
     subscriptions: Collection[str]
     written: int  # the standalone stream's newest offset, which outlives its log
 
@@ -80,25 +80,25 @@ class Sessions(Protocol):
         """Ends the session, and signals that to every worker that may serve it."""
 
     async def expire_idle(self) -> int:
-        """Ends idle sessions, and counts the rest."""
+        """Frees all that idle sessions held, and counts the rest."""
 
     async def set_log_level(self, id: str, level: str) -> None: ...
 
     async def set_subscribed(self, id: str, uri: str, subscribed: bool) -> SubscriptionRefusal | None: ...
 
-    async def open_client_request(self, id: str, client_request: str, size: int, wants_progress: bool) -> bool:
+    async def open_server_request(self, id: str, server_request: str, size: int, wants_progress: bool) -> bool:
         """Announces a request to the client, before it is sent. False when the caller has no room.
 
-        Until `close_client_request`, its answer is accepted, and `read` returns its event even if the log has lost it.
+        Until `close_server_request`, its answer is accepted, and `read` returns its event even if the log has lost it.
         """
 
-    def close_client_request(self, id: str, client_request: str) -> None: ...
+    def close_server_request(self, id: str, server_request: str) -> None: ...
 
-    async def append_standalone(self, id: str, payload: bytes, client_request: str = "") -> None:
-        """Adds to the standalone stream. `client_request` is the payload's id, if that is a request."""
+    async def append_standalone(self, id: str, payload: bytes, server_request: str = "") -> None:
+        """Adds to the standalone stream. `server_request` is the payload's id, if that is a request."""
 
     def append(
-        self, id: str, stream: str, event: Event, *, is_delivered: bool, client_request: str = ""
+        self, id: str, stream: str, event: Event, *, is_delivered: bool, server_request: str = ""
     ) -> "asyncio.Future[Any]":
         """Adds to a call's stream, in order, and need not be awaited.
 

@@ -32,7 +32,10 @@ def worker_of(name: str) -> str:
 
 
 def encode(kind: Kind, session_id: str, detail: Any) -> bytes:
-    """Release 0.1 fails on a kind that it does not know, so a newer one travels as text in a wake-up for nobody."""
+    """While a rollout replaces release 0.1, its workers get these too, and they fail on a kind that they do not know.
+
+    So a newer kind is wrapped in a "wake" signal without a session, which they ignore.
+    """
     signal = to_json((kind, session_id, detail))
     return signal if kind in _KINDS_OF_FIRST_RELEASE else to_json(("wake", "", signal.decode()))
 
@@ -57,8 +60,8 @@ class Signals:
         """When Redis took the broadcast that is being handled."""
         return math.inf
 
-    async def reply(self, kind: ReplyKind, session_id: str, client_request: str, detail: Any) -> Delivery:
-        """Passes a client's reply to the other worker that sent `client_request`, if it did."""
+    async def reply(self, kind: ReplyKind, session_id: str, server_request: str, detail: Any) -> Delivery:
+        """Passes a client's reply to the other worker that sent `server_request`, if it did."""
         return Delivery.UNASKED
 
     async def broadcast(self, kind: Kind, session_id: str, detail: Any = None) -> None:
@@ -90,8 +93,8 @@ class RedisSignals(Signals):
     def stored_at_ms(self) -> float:
         return int(self._cursor.position.partition(b"-")[0])
 
-    async def reply(self, kind: ReplyKind, session_id: str, client_request: str, detail: Any) -> Delivery:
-        about = self._sessions + session_id, session_id, kind, client_request
+    async def reply(self, kind: ReplyKind, session_id: str, server_request: str, detail: Any) -> Delivery:
+        about = self._sessions + session_id, session_id, kind, server_request
         verdict = await self._check_reply(*about)  # first, so that an unasked reply is not even sent to Redis
         if Delivery(verdict.decode()) is Delivery.AWAITED:
             message = encode(kind, session_id, detail)

@@ -5,7 +5,10 @@ from typing import Protocol
 
 
 class Backend(Protocol):
-    """A backend holds counts and JSON text by key. Each method is atomic, and `ttl` is in milliseconds."""
+    """A backend holds counts and JSON text by key. `ttl` is in milliseconds.
+
+    Each method is atomic, and fails with one of the errors in outcomes.py.
+    """
 
     async def get(self, key: str) -> bytes | None: ...
 

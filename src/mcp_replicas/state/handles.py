@@ -1,4 +1,8 @@
-"""`Counter` and `Store`. Both are only names: making one costs nothing and needs no connection."""
+"""`Counter` and `Store`. Both are only names: making one costs nothing and needs no connection.
+
+An operation that fails raises `Unavailable` if it certainly had no effect, and `OutcomeUnknown` if it may have had one.
+With `scope="session"` and no session, it raises `NoSession`.
+"""
 
 import asyncio
 import json

@@ -37,9 +37,9 @@ class RedisState:
         self.read = redis.script("read")
         self.write = redis.script("write", has_effect=True)
         # The steps of one call on one key keep their order, though a large value travels on another pipeline.
-        self.attempt_turns: WeakValueDictionary[tuple[Attempt, str], asyncio.Lock] = WeakValueDictionary()
-        # A worker's updates of one key take turns, so only workers race, not calls.
-        self.update_turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self.step_locks: WeakValueDictionary[tuple[Attempt, str], asyncio.Lock] = WeakValueDictionary()
+        # A worker's updates of one key go one at a time, so only workers race, not calls.
+        self.update_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self.result_bytes = settings.result_bytes
         self._record_seconds = settings.record_seconds
 
@@ -69,7 +69,7 @@ class RedisBackend:
     async def get(self, key: str) -> bytes | None:
         attempt = self._state.attempt()
         name = attempt.journal.name_read(self._scoped(key)) if attempt.is_journaled else ""
-        async with await self._turn(attempt, key, name):
+        async with await self._lock_for_step(attempt, key, name):
             is_recorded, value = await self._read(attempt, key, name)
             if name and not is_recorded:
                 attempt.journal.add_read(name, value, self._state.result_bytes)
@@ -78,16 +78,16 @@ class RedisBackend:
     async def add(self, key: str, amount: int) -> int:
         attempt = self._state.attempt()
         write = attempt.journal.name_write(self._scoped(key))
-        if attempt.replay or (attempt, key) in self._state.attempt_turns:
-            async with await self._turn(attempt, key, write):
-                pass  # an addition is small, so no later step can overtake it
+        if attempt.replay or (attempt, key) in self._state.step_locks:
+            async with await self._lock_for_step(attempt, key, write):
+                pass  # only waits for the earlier steps on this key: no later one can overtake so small a write
         return int(await self._write(attempt, key, write, f"add {amount}"))
 
     async def set(self, key: str, value: bytes, ttl: int | None) -> None:
-        await self._write_in_turn(key, f"set {sha1(value)}", (value, ttl or "none", ""))
+        await self._write_in_order(key, f"set {sha1(value)}", (value, ttl or "none", ""))
 
     async def delete(self, key: str) -> bool:
-        return bool(await self._write_in_turn(key, "delete"))
+        return bool(await self._write_in_order(key, "delete"))
 
     async def update(self, key: str, change: Callable[[bytes | None], bytes], ttl: int | None) -> bytes:
         """A read, and a write on the condition that the value is still the same. A replay calls `change` again."""
@@ -98,8 +98,8 @@ class RedisBackend:
         if replay and await replay.has(write) and not await replay.has(read):
             return await self._repeat_update_without_read(attempt, key, write)
         asked = monotonic()
-        attempts_turn = await self._turn(attempt, key, read)
-        async with attempts_turn, state.update_turns.setdefault(self._place(key), asyncio.Lock()):
+        step_lock = await self._lock_for_step(attempt, key, read)
+        async with step_lock, state.update_locks.setdefault(self._place(key), asyncio.Lock()):
             if state.redis.fault and monotonic() > asked + state.redis.timeout:
                 raise attempt.error_for_step(Unavailable(f"Redis was unavailable for {state.redis.timeout:g} s"))
             is_recorded, old = await self._read(attempt, key, read)
@@ -117,7 +117,7 @@ class RedisBackend:
         return new
 
     async def _repeat_update_without_read(self, attempt: Attempt, key: str, write: str) -> bytes:
-        """Release 0.1.0 recorded an update's new value, after its digest, and not the old one."""
+        """For a record of release 0.1, which kept an update's new value after its digest, and not the old one."""
         new = (await self._write(attempt, key, write, "update", (b"", "keep", "unread")))[_SHA1_LENGTH:]
         if not new:
             raise attempt.diverged(NOT_KEPT)
@@ -130,10 +130,10 @@ class RedisBackend:
     def _scoped(self, key: str) -> str:
         return f"session:{key}" if self._session else key
 
-    async def _turn(self, attempt: Attempt, key: str, step: str) -> asyncio.Lock:
+    async def _lock_for_step(self, attempt: Attempt, key: str, step: str) -> asyncio.Lock:
         if attempt.replay:
-            await attempt.replay.before(step)  # first, since the writes that it waits for may need the turn
-        return self._state.attempt_turns.setdefault((attempt, key), asyncio.Lock())
+            await attempt.replay.before(step)  # first, since the writes that it waits for may need the lock
+        return self._state.step_locks.setdefault((attempt, key), asyncio.Lock())
 
     async def _read(self, attempt: Attempt, key: str, name: str) -> tuple[bool, bytes | None]:
         """Whether an earlier attempt recorded this read, and the value that it saw, or else the current one."""
@@ -158,10 +158,10 @@ class RedisBackend:
             raise attempt.error_for_step(failure) from None
         return cast(bytes | None, value)
 
-    async def _write_in_turn(self, key: str, operation: str, details: Details | None = None) -> bytes:
+    async def _write_in_order(self, key: str, operation: str, details: Details | None = None) -> bytes:
         attempt = self._state.attempt()
         write = attempt.journal.name_write(self._scoped(key))
-        async with await self._turn(attempt, key, write):
+        async with await self._lock_for_step(attempt, key, write):
             return await self._write(attempt, key, write, operation, details)
 
     async def _write(
@@ -189,14 +189,14 @@ class RedisBackend:
                 operation,
                 *arguments,
             )
-            return reply if isinstance(reply, bytes) else _not_written(reply, attempt, write, operation)
+            return reply if isinstance(reply, bytes) else _earlier_result(reply, attempt, write, operation)
         except (Unavailable, _Changed) as failure:
             attempt.remove_effect()
             attempt.journal.put_back(reads)
             raise (attempt.error_for_step(failure) if isinstance(failure, Unavailable) else failure) from None
 
 
-def _not_written(reply: list[Any], attempt: Attempt, write: str, operation: str) -> bytes:
+def _earlier_result(reply: list[Any], attempt: Attempt, write: str, operation: str) -> bytes:
     """Returns the first result of a repeated write, and raises for each of write.lua's other refusals."""
     match reply:
         case [b"repeat", bytes(entry)]:

@@ -1,4 +1,8 @@
-"""Decides whether a worker takes a request now: by its quotas, the rate limit, its Redis, and whether it is leaving."""
+"""Decides whether a worker takes a request now: by its quotas, the rate limit, its Redis, and whether it is leaving.
+
+A worker that has been told to exit is *draining*. It takes no new work, and running calls get the *grace* to finish.
+To *hand back* a request is to decline it so that nginx gives it to another replica.
+"""
 
 import asyncio
 from time import monotonic
@@ -34,7 +38,7 @@ class RunningCall(Protocol):
     caller: str
 
     @property
-    def is_abandoned(self) -> bool:
+    def is_unattended(self) -> bool:
         """Whether it waits for an answer from a client that has left, and may never come back."""
 
     def cancel(self, error: MCPError) -> None:
@@ -62,7 +66,7 @@ class Admission:
         self._settings = settings
         self._redis = redis
         self._take_token = redis.script("rate_limit") if redis and settings.rate_limit else None
-        self._abandoned: dict[RunningCall, None] = {}  # oldest first
+        self._unattended: dict[RunningCall, None] = {}  # oldest first
         self._quiet_at = 0.0
 
     def admit_call(self, call: RunningCall, request: HttpRequest) -> None:
@@ -71,22 +75,22 @@ class Admission:
             if self._has_drained or not request.is_pinned:
                 raise try_later(request.attempt, 503, "this replica is shutting down")
             self._quiet_at = monotonic() + QUIET_SECONDS
-        if not self.calls.has_room(call.caller) and not self._evict_abandoned_call(call.caller):
+        if not self.calls.has_room(call.caller) and not self._evict_unattended_call(call.caller):
             raise try_later(request.attempt, 503, "too many calls are running (MCP_REPLICAS_MAX_CALLS)")
         self.calls.add(call)
 
     def release_call(self, call: RunningCall) -> None:
         self.calls.remove(call)
-        self._abandoned.pop(call, None)
+        self._unattended.pop(call, None)
 
-    def note_abandoned(self, call: RunningCall) -> None:
-        self._abandoned[call] = None
+    def note_unattended(self, call: RunningCall) -> None:
+        self._unattended[call] = None
 
-    def _evict_abandoned_call(self, caller: str) -> bool:
+    def _evict_unattended_call(self, caller: str) -> bool:
         """A caller that has calls running may only take the place of one of its own."""
-        for call in self._abandoned:
-            if call.is_abandoned and (call.caller == caller or not self.calls.is_held_by(caller)):
-                del self._abandoned[call]
+        for call in self._unattended:
+            if call.is_unattended and (call.caller == caller or not self.calls.is_held_by(caller)):
+                del self._unattended[call]
                 call.cancel(OutcomeUnknown("the call's question went unanswered, and its place was needed"))
                 return True
         return False

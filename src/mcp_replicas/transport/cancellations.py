@@ -19,10 +19,9 @@ from .timers import spawn
 
 REMEMBERED_SECONDS = 5.0
 MAX_REMEMBERED = 20_000  # cancellations, and likewise finished calls
-# How long other workers have to say that a cancellation was for an earlier call: when the new call can be held back,
-# and when it is running already.
-HOLD_SECONDS = 1.0
-RUNNING_SECONDS = 0.1
+# How long to wait for another worker to say that a cancellation was meant for an earlier call with the same id.
+HOLD_SECONDS = 1.0  # if the new call has not started yet
+RUNNING_SECONDS = 0.1  # if it has
 _POLL_SECONDS = 0.01
 
 
@@ -45,17 +44,21 @@ class _Cancellation:
     is_matched: bool = False
 
     def came_after(self, call: SessionCall) -> bool:
-        """Whether the client sent the call before it had the response to this cancellation."""
+        """Whether the call came first, both here and at nginx. Either alone can be late by its own delay."""
         return call.arrived_at < self.heard_at and int(call.born_at * 1000) < self.stored_at_ms
 
 
 class Cancellations:
     """This knows a worker's running calls by session, and stops those that are cancelled or whose session ends.
 
-    A cancellation travels on a connection of its own, so it can overtake its call. A client can also reuse an id.
-    Every worker hears each cancellation, and remembers it for a few seconds. It stops the calls with its id that came
-    before it. It stops a later call too, unless it has been matched: any worker that is running a call with that id,
-    or lately finished one, tells the others so. A call whose id nobody has cancelled pays for two look-ups in memory.
+    Every worker hears each cancellation, and remembers it for a few seconds. It plainly stops the calls with its id
+    that came before it. When a call with its id comes after it, there are two explanations:
+
+        overtaken   the client sent call 7 and then cancel 7, on two connections, and they arrived the other way round
+        reused      the client sent call 7, cancel 7, and then a new call 7
+
+    A worker that is running a call 7, or lately finished one, tells the others that the cancellation is *matched*. Then
+    the id was reused, and the new call runs. If no worker says so in time, the call was overtaken, and is stopped.
     """
 
     def __init__(self, signals: Signals) -> None:

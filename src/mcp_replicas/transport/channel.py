@@ -18,9 +18,9 @@ from ..hosts.connection import ClientDetails, LightConnection
 from ..outcomes import Unavailable
 from ..sessions.session import STANDALONE, Session
 from . import jsonrpc
-from .client_requests import Emit
 from .request import HttpRequest
 from .response import ResponseWriter, priming_event, sse_event
+from .server_requests import Emit
 from .session_manager import SessionManager
 from .streams.call import CallLog
 
@@ -51,7 +51,7 @@ class Channel:
         self.request_id = request_id
         self.message_metadata = ServerMessageMetadata(None, request.for_handler())
         self.session: Session | None = None
-        self.open_client_requests = 0
+        self.open_server_requests = 0
         self._is_closed = response is None
         self._no_session = _MODERN_OUTBOUND if request.is_modern else _SESSIONLESS_OUTBOUND
         self._params = params
@@ -123,11 +123,11 @@ class Channel:
     async def ask(
         self, session_id: str, emit: Emit, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None
     ) -> dict[str, Any]:
-        self.open_client_requests += 1
+        self.open_server_requests += 1
         try:
-            return await self._sessions.client_requests.ask(session_id, emit, method, params, opts or {})
+            return await self._sessions.server_requests.ask(session_id, emit, method, params, opts or {})
         finally:
-            self.open_client_requests -= 1
+            self.open_server_requests -= 1
 
     async def notify(self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None) -> None:
         if self._can_reach_client and _passes_log_level(self.session, method, params):
@@ -163,12 +163,12 @@ class Channel:
         self._log = CallLog(self._sessions, self.session.id, self.request_id)
         return priming_event(self._log.add(b"", is_delivered=True), self.session.client.version)
 
-    async def _emit(self, payload: bytes, client_request: str = "") -> None:
+    async def _emit(self, payload: bytes, server_request: str = "") -> None:
         if self._is_closed or self._response is None:
             return
         priming, event_id = self._start_log(), ""
         if self._log:
-            event_id = self._log.add(payload, is_delivered=self._response.is_open, client_request=client_request)
+            event_id = self._log.add(payload, is_delivered=self._response.is_open, server_request=server_request)
         await self._response.write(priming + sse_event(payload, event_id))
         self._bytes_since_yield += len(payload)
         if self._bytes_since_yield > YIELD_BYTES:
@@ -201,7 +201,7 @@ class _SessionOutbound:
     ) -> dict[str, Any]:
         channel, id = current_channel.get(), self._session.id
         if channel is None or channel.session is None or channel.session.id != id:
-            return await self._sessions.client_requests.ask(id, self._post, method, params, opts or {})
+            return await self._sessions.server_requests.ask(id, self._post, method, params, opts or {})
         # On the asking call's own response where possible: many clients never open a GET stream.
         if channel.can_send_request:
             return await channel.send_raw_request(method, params, opts)
@@ -212,8 +212,8 @@ class _SessionOutbound:
             with contextlib.suppress(Unavailable):  # the SDK promises that notifying never raises
                 await self._post(jsonrpc.outgoing(method, params))
 
-    async def _post(self, payload: bytes, client_request: str = "") -> None:
-        await self._sessions.store.append_standalone(self._session.id, payload, client_request)
+    async def _post(self, payload: bytes, server_request: str = "") -> None:
+        await self._sessions.store.append_standalone(self._session.id, payload, server_request)
 
 
 class _NoOutbound:

@@ -32,7 +32,7 @@ MAX_CANCELLED_ID_LENGTH = 1024
 class Endpoint:
     """This is the ASGI app that takes the place of the SDK's own at /mcp, inside the server's auth and middleware.
 
-    It raises `Refusal` for a request that it does not run, and its caller sends that. `sessions` is None in a profile
+    It raises `Refusal` for a request that it does not run, and the app sends that. `sessions` is None in a profile
     that has none.
     """
 
@@ -126,7 +126,7 @@ class Endpoint:
             session = await sessions.find(request)
             connection = channel.connect_in(sessions, session)
             if message.method == "notifications/progress":
-                await sessions.client_requests.route_progress(session.id, message.params or {})
+                await sessions.server_requests.route_progress(session.id, message.params or {})
             elif message.method == "notifications/cancelled":
                 request_id = cancelled_request_id_from_params(message.params)
                 if request_id is not None and len(str(request_id)) <= MAX_CANCELLED_ID_LENGTH:
@@ -148,7 +148,7 @@ class Endpoint:
         try:
             if sessions:
                 session = await sessions.find(request)
-                was_awaited = await sessions.client_requests.route_answer(session.id, message)
+                was_awaited = await sessions.server_requests.route_answer(session.id, message)
         except Refusal:
             await self._admission.check_rate(request.attempt, "others")
             raise

@@ -158,7 +158,7 @@ class Exchange:
     def _policy(self, key: IdempotencyKey | None) -> policy.Policy:
         if self._message.method in _METHODS_WITHOUT_EFFECTS:
             return policy.WITHOUT_EFFECTS
-        if self._request.is_pinned and (key or self._request.attempt.may_be_retried):
+        if self._request.is_pinned and (key or self._request.attempt.is_from_balancer):
             return policy.AT_MOST_ONCE  # the session's values are in memory, which keeps no journal
         return policy.REPLAYABLE if self._tool and self._server.may_rerun(self._tool) else policy.AT_MOST_ONCE
 
@@ -208,8 +208,8 @@ class Exchange:
     # The rest happens beside the handler: stopping it, and the heartbeats of a slow call.
 
     @property
-    def is_abandoned(self) -> bool:
-        return not self._response.is_open and self._channel.open_client_requests > 0
+    def is_unattended(self) -> bool:
+        return not self._response.is_open and self._channel.open_server_requests > 0
 
     def cancel(self, error: MCPError) -> None:
         self._stop_and_answer(200, jsonrpc.error_member(error.error))
@@ -240,8 +240,8 @@ class Exchange:
             error = attempt.verdict_on(Unavailable("this replica has lost Redis"))
             self._stop_and_answer(502 if attempt.has_started else 503, jsonrpc.error_member(error.error))
             return
-        if self.is_abandoned:
-            self._admission.note_abandoned(self)
+        if self.is_unattended:
+            self._admission.note_unattended(self)
         spawn(self._channel.heartbeat())
         if self._channel.session and (self._session_check is None or self._session_check.done()):
             self._session_check = spawn(self._check_session(self._channel.session.id))
@@ -250,4 +250,4 @@ class Exchange:
         """A slow call keeps its session alive, unless its client has left."""
         assert self._sessions is not None
         with contextlib.suppress(Unavailable):
-            await self._sessions.check_alive(id, self._request.principal, is_activity=not self.is_abandoned)
+            await self._sessions.check_alive(id, self._request.principal, is_activity=not self.is_unattended)

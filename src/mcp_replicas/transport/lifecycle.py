@@ -1,4 +1,4 @@
-"""The requests that begin a session or change its record."""
+"""The requests that begin a session or change it."""
 
 import contextlib
 import secrets
@@ -32,12 +32,12 @@ from .session_manager import SessionManager
 MAX_HANDSHAKE_BYTES = 64 * 2**10
 _NO_ROOM = "there is no room in this caller's share of sessions (MCP_REPLICAS_MAX_SESSIONS)"
 
-_RECORDED: dict[str, type[RequestParams]] = {
+_KEPT_IN_SESSION: dict[str, type[RequestParams]] = {
     "logging/setLevel": SetLevelRequestParams,
     "resources/subscribe": SubscribeRequestParams,
     "resources/unsubscribe": UnsubscribeRequestParams,
 }
-METHODS = frozenset({"initialize", *_RECORDED})
+METHODS = frozenset({"initialize", *_KEPT_IN_SESSION})
 
 
 def install_handlers(server: HostedServer) -> None:
@@ -46,7 +46,7 @@ def install_handlers(server: HostedServer) -> None:
     async def accept(*_: Any) -> EmptyResult:
         return EmptyResult()
 
-    for method, params_type in _RECORDED.items():
+    for method, params_type in _KEPT_IN_SESSION.items():
         if server.kernel.get_request_handler(method) is None and (server.bus or method == "logging/setLevel"):
             server.kernel.add_request_handler(method, params_type, accept)
 
@@ -75,12 +75,12 @@ async def begin(sessions: SessionManager, request: HttpRequest, id: str, params:
 async def run(
     store: Sessions, runner: ServerRunner[Any], channel: Channel, method: str, params: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """The server's handler and middleware decide; the session's record follows."""
+    """The server's handler and middleware decide, and the session changes only if they accept."""
     assert channel.session is not None
     id = channel.session.id
     if method != "initialize":
         result = await sdk.on_request(runner, channel, method, params)
-        await _record(store, id, method, params or {})
+        await _update_session(store, id, method, params or {})
         return result
     runner.init_options = runner.server.create_initialization_options(NotificationOptions(True, True, True))
     try:
@@ -95,8 +95,8 @@ async def run(
     return result
 
 
-async def _record(store: Sessions, id: str, method: str, params: Mapping[str, Any]) -> None:
-    request = _RECORDED[method].model_validate(params)
+async def _update_session(store: Sessions, id: str, method: str, params: Mapping[str, Any]) -> None:
+    request = _KEPT_IN_SESSION[method].model_validate(params)
     if isinstance(request, SetLevelRequestParams):
         await store.set_log_level(id, request.level)
         return

@@ -8,9 +8,9 @@ from ..sessions.session import Session, Sessions
 from ..sessions.signals import Signals
 from ..settings import Settings
 from .cancellations import Cancellations
-from .client_requests import ClientRequests
 from .jsonrpc import Headers, Refusal
 from .request import HttpRequest
+from .server_requests import ServerRequests
 
 _SESSION_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -34,7 +34,7 @@ class SessionManager:
         self.signals = signals
         self.names = names
         self.is_in_memory = settings.session_store == "memory"
-        self.client_requests = ClientRequests(store, signals, names)
+        self.server_requests = ServerRequests(store, signals, names)
         self.cancellations = Cancellations(signals)
         self._readers: dict[str, dict[str, Reader]] = {}  # by session, and then by name
         signals.handlers.update({"wake": self._on_wake, "wake_all": self.wake_all, "end": self._on_end})
@@ -49,7 +49,7 @@ class SessionManager:
             request.attempt.session_state = session.state
             return session
         # nginx forgets which replica has a session when it restarts: have it ask the others.
-        may_be_elsewhere = request.is_pinned and request.attempt.may_be_retried
+        may_be_elsewhere = request.is_pinned and request.attempt.is_from_balancer
         raise Refusal(404, "Session not found", headers=[(b"x-accel-redirect", b"@search")] if may_be_elsewhere else ())
 
     def headers_for(self, id: str) -> Headers:

@@ -45,9 +45,9 @@ class StampReader:
         was_tried = which != "first"
         if was_tried:
             metrics.replays.labels("failover").inc()
-        return Attempt(request_id, self._record_seconds, float(born_at), may_be_retried=True, was_tried=was_tried)
+        return Attempt(request_id, self._record_seconds, float(born_at), is_from_balancer=True, was_tried=was_tried)
 
 
 def may_hand_back(attempt: Attempt, headers: dict[bytes, bytes]) -> bool:
     """Whether nginx would try another replica if this one declined the request."""
-    return attempt.may_be_retried and HAND_BACK_HEADER in headers
+    return attempt.is_from_balancer and HAND_BACK_HEADER in headers

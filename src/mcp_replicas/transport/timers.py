@@ -66,7 +66,7 @@ class _MayBeSlow(Protocol):
 
 
 class SlowCallTimer:
-    """This is one timer for all calls. It starts the heartbeat of each that is still there within `SLOW_SECONDS`."""
+    """This is one timer for all calls. Every `SLOW_SECONDS` it starts a heartbeat for each that has not ended."""
 
     def __init__(self, heartbeat_interval: float) -> None:
         self._heartbeat_interval = heartbeat_interval

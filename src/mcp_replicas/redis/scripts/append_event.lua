@@ -12,7 +12,7 @@
 --          request   the payload's id if it is a request to the client, or else ''
 -- Replies  nil
 --
--- Includes: clock, shares, charges, messages, session, readers, client_requests
+-- Includes: clock, shares, charges, messages, session, readers, server_requests
 -- Constants: PREFIX, STANDALONE, RECORD_MS, RECORD_BYTES, LOG_BYTES, LOG_OVERHEAD, ENTRY_OVERHEAD
 local command_id, stream, offset, kind, payload, delivery, request = unpack(ARGV, 2)
 

@@ -4,7 +4,7 @@
 -- ARGV     id
 -- Replies  nil
 --
--- Includes: charges, messages, session, client_requests
+-- Includes: charges, messages, session, server_requests
 -- Constants: PREFIX, STANDALONE
 if redis.call('EXISTS', session) == 0 then return end
 for _, field in ipairs(redis.call('HKEYS', session)) do

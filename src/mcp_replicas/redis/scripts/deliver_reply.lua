@@ -5,7 +5,7 @@
 --          message, command_id   left out to ask only whether the reply is awaited
 -- Replies  'awaited', 'unasked', or 'no room' in the caller's share of RECORD_BYTES
 --
--- Includes: workers, timed_quotas, charges, messages, session, client_requests
+-- Includes: workers, timed_quotas, charges, messages, session, server_requests
 -- Constants: PREFIX, RECORD_MS, RECORD_BYTES, ENTRY_OVERHEAD, SMALL_ANSWER_BYTES
 local kind, request, message, command_id = unpack(ARGV, 2)
 
@@ -19,7 +19,7 @@ if not message then return 'awaited' end
 
 local caller, size = session_caller(), #message + ENTRY_OVERHEAD
 if kind == 'answer' and is_awaited then
-  -- Each request takes one answer, so small ones need no limit. close_client_request.lua gives the charge back.
+  -- Each request takes one answer, so small ones need no limit. close_server_request.lua gives the charge back.
   if size > SMALL_ANSWER_BYTES and not can_charge('answers', caller, size, RECORD_BYTES) then return 'no room' end
   send_to(worker, message)
   forget_request(request)

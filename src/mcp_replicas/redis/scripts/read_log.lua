@@ -3,13 +3,13 @@
 -- KEYS[1]  the session's hash
 -- ARGV     id, stream, reader (its name), after (the offset)
 -- Replies  nil if the session has ended or the stream has another reader, or else a list of
---            state          'open', 'finished' (the result is in the log) or 'abandoned' (no log, or a dead worker)
+--            state          'open', 'finished' (the result is in the log) or 'orphaned' (no log, or a dead worker)
 --            events         as XRANGE gives them
 --            requests       the unanswered requests to the client: payload, offset, payload, offset...
 --            subscriptions  as a JSON object, and only for the standalone stream
 --            written        its newest offset, likewise
 --
--- Includes: clock, workers, charges, session, readers, client_requests
+-- Includes: clock, workers, charges, session, readers, server_requests
 -- Constants: PREFIX, STANDALONE, RECORD_MS
 local stream, reader, after = unpack(ARGV, 2)
 local key, name = reader_key(stream), log_name(stream)
@@ -25,7 +25,7 @@ if stream == STANDALONE then
   return {'open', events, requests, uris or '{}', written or 0}
 end
 
-if redis.call('EXISTS', log) == 0 then return {'abandoned', events, {}} end
+if redis.call('EXISTS', log) == 0 then return {'orphaned', events, {}} end
 redis.call('HSETNX', key, 'reader', reader)  -- the client may have come back before the log was begun
 redis.call('PEXPIRE', key, RECORD_MS)
 local newest = events[#events] or redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
@@ -35,4 +35,4 @@ if newest and newest[2][1] == 'last' then
   end
   return {'finished', events, requests}
 end
-return {is_alive(worker_of(stream)) and 'open' or 'abandoned', events, requests}
+return {is_alive(worker_of(stream)) and 'open' or 'orphaned', events, requests}

@@ -6,7 +6,7 @@
 -- ARGV     field      in the session's hash, or ''
 --          write      its name in the call's journal
 --          deadline   of the attempt, in ms
---          replay     the attempt's name if it is a replay, or else ''
+--          replay     the name with which a replay took over the record, or '' for a first attempt
 --          operation  'add <amount>', 'set <SHA-1 of the value>', 'delete' or 'update'
 --          value      for 'set' and 'update'
 --          ttl        for those too: milliseconds, 'keep' or 'none'

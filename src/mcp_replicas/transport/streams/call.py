@@ -45,12 +45,12 @@ class CallLog:
         self._offset = 0
         self.last_write: asyncio.Future[Any]
 
-    def add(self, payload: bytes, *, is_delivered: bool, is_last: bool = False, client_request: str = "") -> str:
+    def add(self, payload: bytes, *, is_delivered: bool, is_last: bool = False, server_request: str = "") -> str:
         """Returns the event's id. An empty payload only starts the log or keeps it alive."""
         self._offset += len(payload) + ENTRY_OVERHEAD
         event = Event(self._offset, payload, is_last)
         self.last_write = self._store.append(
-            self._session_id, self._name, event, is_delivered=is_delivered, client_request=client_request
+            self._session_id, self._name, event, is_delivered=is_delivered, server_request=server_request
         )
         return f"{self._name}.{self._offset}"
 
@@ -91,7 +91,7 @@ class ResumedCallStream(StreamReader):
                     return "the call ran, but the rest of its stream was not kept (MCP_REPLICAS_RECORD_BYTES)"
             if tail.is_finished:
                 return None
-            if not tail.is_abandoned:
+            if not tail.is_orphaned:
                 last_alive = monotonic()
             elif monotonic() > last_alive + ORPHAN_GRACE:
                 return (

@@ -30,8 +30,8 @@ class StandaloneStream(StreamReader):
     """This follows the session's log and the deployment's changes, so an event's id holds a place in both.
 
     A legacy client does not refetch when its stream ends. So if it has missed anything, it is told that everything has
-    changed. Until the last of those notifications, ids hold a position that no log has, and a client that resumes
-    from one of them is told all of it again.
+    changed, which takes several notifications. All but the last get an id with a made-up position. A client that is cut
+    off among them resumes from that id, which the worker does not find, and so it is told everything again.
     """
 
     _subscriptions: Collection[str] = ()

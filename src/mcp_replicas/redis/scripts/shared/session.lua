@@ -6,7 +6,7 @@
 --   subscriptions              the URIs, as the keys of a JSON object
 --   reader, written, read      the standalone stream's reader, its newest offset, and the offset read so far
 --   parked                     the position among the changes that the last reader saved for the next
---   question:<id>              an open request to the client: see client_requests.lua
+--   question:<id>              an open request to the client: see server_requests.lua
 --
 -- Includes: charges
 local session, id = KEYS[1], ARGV[1]

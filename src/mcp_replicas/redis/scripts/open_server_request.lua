@@ -4,7 +4,7 @@
 -- ARGV     id, request (its id), size (in bytes), wanted ('progress', or only the 'answer')
 -- Replies  nil, or 'no room' in the caller's share of RECORD_BYTES
 --
--- Includes: charges, session, client_requests
+-- Includes: charges, session, server_requests
 -- Constants: RECORD_MS, RECORD_BYTES, LOG_OVERHEAD
 local request, size, wanted = unpack(ARGV, 2)
 

@@ -1,4 +1,4 @@
-"""Requests from server to client: elicitation, sampling, roots, ping. The answer may land on any worker."""
+"""*Server requests* go from server to client: elicitation, sampling, roots, ping. The answer may land on any worker."""
 
 import asyncio
 import contextlib
@@ -30,11 +30,11 @@ _NO_ROOM = "there is no room in this caller's share of MCP_REPLICAS_RECORD_BYTES
 
 
 class Emit(Protocol):
-    async def __call__(self, payload: bytes, client_request: str = "") -> None:
-        """Sends a message to the client. `client_request` is its id, if it is a request."""
+    async def __call__(self, payload: bytes, server_request: str = "") -> None:
+        """Sends a message to the client. `server_request` is its id, if it is a request."""
 
 
-class ClientRequests:
+class ServerRequests:
     """This sends a worker's requests to clients, and passes each reply that arrives here to the worker that waits."""
 
     def __init__(self, store: Sessions, signals: Signals, names: Iterator[str]) -> None:
@@ -64,7 +64,7 @@ class ClientRequests:
                 if meta:
                     params["_meta"] = meta
                 request = jsonrpc.outgoing(method, params or None, id=id)
-                if not await self._store.open_client_request(session_id, id, len(request), wants_progress):
+                if not await self._store.open_server_request(session_id, id, len(request), wants_progress):
                     raise Unavailable(f"{method!r} was not sent, since {_NO_ROOM}")
                 await emit(request, id)
                 with anyio.move_on_after(options.get("timeout")):
@@ -74,7 +74,7 @@ class ClientRequests:
                 span.response = outcome = ErrorData(**message["error"]) if "error" in message else message["result"]
         finally:
             del self._open[session_id, id]
-            self._store.close_client_request(session_id, id)
+            self._store.close_server_request(session_id, id)
             if answer.cancelled() and options.get("cancel_on_abandon", True):
                 with anyio.move_on_after(1, shield=True):
                     await emit(jsonrpc.outgoing("notifications/cancelled", {"requestId": id}))

@@ -4,7 +4,7 @@
 -- ARGV     id, request (its id)
 -- Replies  nil
 --
--- Includes: charges, client_requests
+-- Includes: charges, server_requests
 local request = ARGV[2]
 
 forget_request(request)
