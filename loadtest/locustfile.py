@@ -44,7 +44,8 @@ class CounterUser(McpUser):
 
     @task(2)
     def add_after_confirming(self) -> None:
-        # The tool asks a question. In the legacy era, it can only do that within a session.
+        # The tool asks for a confirmation, which only users with `confirms` give. A legacy client needs a session
+        # for that, and has one only in the sticky and shared profiles.
         if self.confirms and (self.era == "modern" or self.has_session):
             self.call("confirmed_counter", {"name": self.counter})
 
@@ -53,11 +54,13 @@ class CounterUser(McpUser):
 
     @task(2)
     def place_order(self) -> None:
+        # A replayable tool with a read and two writes: a replay must finish what a dead replica began.
         order = f"loadtest-{uuid4().hex}"
         self.call("place_order", {"name": order, "counter": self.counter}, order=order)
 
     @task(2)
     def send_order(self) -> None:
+        # A tool that is not replayable: it must never run twice.
         order = f"loadtest-{uuid4().hex}"
         self.call("send_order", {"name": order}, order=order)
 
