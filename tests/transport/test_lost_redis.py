@@ -10,6 +10,7 @@ from tests.support.lossy_proxy import LossyProxy
 from tests.support.processes import Process, Replica, eventually
 from tests.support.rig import (
     NOT_APPLIED,
+    SERVERS,
     at_once,
     behind_nginx,
     count,
@@ -17,6 +18,7 @@ from tests.support.rig import (
     get,
     run,
     session,
+    stamp,
     step,
     steps,
     together,
@@ -86,6 +88,30 @@ def test_calls_go_to_the_replica_that_still_has_redis(url, proxies, replicas, na
                 with session(url) as client:
                     assert client.send("DELETE").status_code == 200
             assert count(modern, name) == 4 * 2 + 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("from_bare_thread", [False, True])
+def test_a_sync_tool_that_was_handed_back_and_runs_on_writes_nothing(
+    folder, redis, caller, name, tmp_path, background, from_bare_thread
+):
+    first, again = stamp()
+    arguments = {"name": name, "folder": str(tmp_path), "from_bare_thread": from_bare_thread}
+    shop, metrics_port = SERVERS / "shop.py", free_port()
+    with LossyProxy(redis.port) as proxy, behind_nginx(folder, proxy.url, shop, metrics_port=metrics_port) as replica:
+        headers = first | {"x-replicas-hand-back": "1"}
+        handed_back = background(caller.call, "blocks_then_writes", arguments, headers=headers, url=replica.url)
+        eventually((tmp_path / "started").exists)
+        with proxy.silent():
+            assert failure(handed_back.result()) == NOT_APPLIED
+        if from_bare_thread:  # which only a replay stops
+            run(caller, headers=again)
+        eventually(replica.is_ready)
+        (tmp_path / "gate").touch()
+        eventually(lambda: "mcp_replicas_running_calls 0.0" in get(f"http://127.0.0.1:{metrics_port}/metrics").text)
+        (tmp_path / "second gate").touch()
+        eventually((tmp_path / "tried").exists)
+    assert count(caller, name) == 0
 
 
 @pytest.mark.slow

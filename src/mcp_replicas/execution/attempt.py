@@ -12,7 +12,10 @@ from .replay import Replay
 
 
 class Phase(enum.StrEnum):
-    """An attempt passes through these in order, and ends in one of the last three.
+    """An attempt moves through these, and never back.
+
+        NEW ──► CLAIMING ──► RUNNING ──► FINISHED      It skips RUNNING if an earlier attempt has settled the call.
+         └─────────┴───────────┴───────► CANCELLED
 
     Work that no executor runs, such as a notification or a custom route, stays `NEW`.
     """
@@ -21,15 +24,7 @@ class Phase(enum.StrEnum):
     CLAIMING = enum.auto()  # it claims the call, waits for an earlier attempt, or takes over the record
     RUNNING = enum.auto()  # the handler has started
     FINISHED = enum.auto()
-    NOT_APPLIED = enum.auto()  # its handler failed before any effect, and its caller is told so: it may write no more
-    CANCELLED = enum.auto()
-
-
-_NEXT_PHASES = {
-    Phase.NEW: (Phase.CLAIMING,),
-    Phase.CLAIMING: (Phase.RUNNING, Phase.FINISHED, Phase.CANCELLED),
-    Phase.RUNNING: (Phase.FINISHED, Phase.NOT_APPLIED, Phase.CANCELLED),
-}
+    CANCELLED = enum.auto()  # from the moment that it is asked to stop, though a sync tool runs on
 
 
 class Outcome(NamedTuple):
@@ -45,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 class Attempt:
-    """An attempt is one arrival of a call at a worker. Only code in this package changes its phase.
+    """An attempt is one arrival of a call at a worker. Only its own methods change its phase.
 
     `call_id` is the same for all attempts at a call, and `born_at` is when the first was sent. An attempt that
     `is_from_balancer` may be followed by another if it fails. `was_tried` says that an earlier one may have run.
@@ -59,6 +54,7 @@ class Attempt:
     fingerprint = ""  # of the arguments, under an idempotency key
     caller = ""  # whose quotas it uses: the principal, or without auth the client's address
     session_state: Any = None  # the backend of its session's values, carried for the state package
+    _is_told_not_applied = False  # then it may write no more
     _effects = 0  # how many of its steps may have taken effect
 
     def __init__(
@@ -87,14 +83,16 @@ class Attempt:
         if not self.policy.may_rerun:
             self._effects += 1  # whatever the handler itself does
 
-    def end(self, phase: Phase) -> None:
-        """The first ending stands."""
-        if self.phase in _NEXT_PHASES:
-            self._move_to(phase)
+    def finish(self) -> None:
+        self._move_to(Phase.FINISHED)
+
+    def cancel(self) -> None:
+        """Whoever stops the handler must call this first."""
+        self._move_to(Phase.CANCELLED)
 
     def _move_to(self, phase: Phase) -> None:
-        assert phase in _NEXT_PHASES[self.phase], f"an attempt cannot go from {self.phase} to {phase}"
-        self.phase = phase
+        if self.phase not in (Phase.FINISHED, Phase.CANCELLED):  # the first ending stands
+            self.phase = phase
 
     @property
     def has_started(self) -> bool:
@@ -120,9 +118,12 @@ class Attempt:
             return not self.policy.may_rerun  # its threads run on, and a replay may have made their writes already
         return True  # such as a background task that the call started, which may run for good
 
-    def add_effect(self) -> None:
-        """Comes before a write is sent, since the call may end while the write is on its way."""
-        if self.phase is Phase.NOT_APPLIED:
+    def add_effect(self, *, is_own: bool = True) -> None:
+        """Comes before a write is sent, since the call may end while the write is on its way.
+
+        A write that may as well be another call's is not `is_own`, and is never refused here.
+        """
+        if is_own and self._is_told_not_applied:
             raise Unavailable("the call has failed, and its caller was told that nothing took effect")
         self._effects += 1
 
@@ -131,19 +132,13 @@ class Attempt:
         self._effects -= 1
 
     def verdict_on(self, failure: Unavailable) -> Unavailable | OutcomeUnknown:
-        """What is true of the whole call, given that one step was not applied."""
+        """What the caller is told when one step was not applied. "Not applied" then stays true, whatever still runs."""
         if self.was_tried:
             return OutcomeUnknown(f"{failure.cause}, and an earlier attempt may have taken effect")
         if self._effects:
             return OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect")
+        self._is_told_not_applied = True
         return failure
-
-    def fail(self, failure: Unavailable) -> Unavailable | OutcomeUnknown:
-        """The verdict for the caller. "Not applied" stays true, even if the handler has left tasks running."""
-        verdict = self.verdict_on(failure)
-        if verdict is failure and self.phase is Phase.RUNNING:
-            self._move_to(Phase.NOT_APPLIED)
-        return verdict
 
     def error_for_step(self, failure: Unavailable) -> Unavailable | OutcomeUnknown:
         """What the tool is told. It may rely on `Unavailable` meaning that no attempt took this step."""

@@ -29,11 +29,8 @@ class Executor:
         attempt.begin(policy, has_key=key is not None)
         try:
             return await self._run(attempt, handler, key)
-        except asyncio.CancelledError:
-            attempt.end(Phase.CANCELLED)
-            raise
         finally:
-            attempt.end(Phase.FINISHED)
+            attempt.finish()
 
     def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Awaitable[Outcome]:
         if key:
@@ -109,17 +106,13 @@ class RedisExecutor(Executor):
                 await attempt.replay.begin()
             self._untracked.watch(attempt)
         attempt.start_handler()
-        was_cancelled = False
         try:
             outcome = await handler()
             if attempt.replay and outcome.kind != "unknown":
                 await attempt.replay.close()
             return outcome
-        except asyncio.CancelledError:
-            was_cancelled = True
-            raise
         finally:
-            self._untracked.stop_watching(attempt, at_deadline=was_cancelled)
+            self._untracked.stop_watching(attempt, at_deadline=attempt.phase is Phase.CANCELLED)
 
 
 def _encode(outcome: Outcome) -> bytes:

@@ -61,6 +61,6 @@ class UntrackedWrites:
             )
 
     def _mark(self, attempt: Attempt) -> "asyncio.Future[Any]":
-        attempt.add_effect()
+        attempt.add_effect(is_own=False)
         replay = attempt.replay.name if attempt.replay else ""
         return self._mark_record(self._records + attempt.record, replay, attempt.deadline)

@@ -187,7 +187,7 @@ class Exchange:
             return Outcome("error", cause.status, jsonrpc.error_member(cause.error))
         if self._message.method == "initialize":
             self._response.headers = ()  # there is no session to name
-        error = handler_exception_to_error_data(attempt.fail(cause) if isinstance(cause, Unavailable) else cause)
+        error = handler_exception_to_error_data(attempt.verdict_on(cause) if isinstance(cause, Unavailable) else cause)
         if error is None:
             logger.error("A handler raised", exc_info=cause)
             error = ErrorData(code=INTERNAL_ERROR, message="Internal server error")
@@ -221,6 +221,7 @@ class Exchange:
             self._early_answer = spawn(self._channel.answer(status, member))
 
     def _cancel_handler(self) -> None:
+        self._request.attempt.cancel()
         self._cancel_scope.cancel()
         self._channel.cancel_requested.set()
 

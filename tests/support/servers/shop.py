@@ -139,3 +139,28 @@ async def with_late_sibling(name: str, before: Steps, after: Steps) -> None:
         await hold(after)
 
     await asyncio.gather(Store(name).set("k", 1), add_later())
+
+
+@mcp.tool()
+@replayable
+def blocks_then_writes(name: str, folder: str, from_bare_thread: bool) -> None:
+    """It cannot be interrupted. The bare thread writes only after the tool has returned."""
+
+    def wait_for(gate):
+        while not Path(folder, gate).exists():
+            time.sleep(0.01)
+
+    def add(gate):
+        wait_for(gate)
+        try:
+            Counter(name).add_sync()
+        finally:
+            Path(folder, "tried").touch()
+
+    Counter(name).get_sync()
+    Path(folder, "started").touch()
+    if from_bare_thread:
+        plain_threads.apply_async(add, ["second gate"])
+        wait_for("gate")
+    else:
+        add("gate")
