@@ -14,5 +14,5 @@ def test_all_six_experiments_go_as_their_lessons_say(capsys, monkeypatch):
 
 def test_an_observation_that_differs_fails_the_demo(capsys):
     experiment = Experiment("Counting", lambda: [Observation("two calls count", [1, 1], [1, 2])], "They add up.")
-    assert demo.perform_all([experiment]) == 1
+    assert demo.main([experiment]) == 1
     assert "two calls count: 1, 1  UNEXPECTED: should be 1, 2" in capsys.readouterr().out

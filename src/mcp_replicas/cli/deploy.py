@@ -15,6 +15,12 @@ _unset_option = click.option(
 )
 
 
+def running_stack() -> "Stack":
+    from ..deploy.stack import Stack
+
+    return Stack.running(Path.cwd())
+
+
 @click.command()
 @click.argument("app", required=False)
 @click.option(
@@ -107,10 +113,9 @@ def down(wipe: bool) -> None:
 @click.option("--json", "as_json", is_flag=True)
 def status(as_json: bool) -> None:
     """Show each process's health, and each replica's load."""
-    from ..deploy.stack import Stack
     from ..deploy.status import as_text, describe
 
-    description = describe(Stack.running(Path.cwd()))
+    description = describe(running_stack())
     click.echo(json.dumps(description, indent=2) if as_json else as_text(description))
 
 
@@ -118,9 +123,7 @@ def status(as_json: bool) -> None:
 @click.option("--follow", "-f", is_flag=True)
 def logs(follow: bool) -> None:
     """Show the logs."""
-    from ..deploy.stack import Stack
-
-    Stack.running(Path.cwd()).runtime.show_logs(follow=follow)
+    running_stack().runtime.show_logs(follow=follow)
 
 
 @click.command()
@@ -128,10 +131,9 @@ def logs(follow: bool) -> None:
 def scale(replicas: int) -> None:
     """Change the number of replicas."""
     from ..deploy.interruption import exclusively
-    from ..deploy.stack import Stack
 
     with exclusively(Path.cwd()):
-        Stack.running(Path.cwd()).scale(replicas)
+        running_stack().scale(replicas)
     click.echo(f"Scaled to {replicas}.")
 
 
@@ -141,10 +143,9 @@ def rollout(unset: tuple[str, ...]) -> None:
     """Replace each replica with the current code and settings, one at a time."""
     from ..deploy import planning
     from ..deploy.interruption import exclusively
-    from ..deploy.stack import Stack
 
     with exclusively(Path.cwd()):
-        stack = Stack.running(Path.cwd())
+        stack = running_stack()
         old, had_auth = stack.deployment, _has_auth(stack)
         stack.rollout(unset)
         auth = _describe_auth(stack, had_auth)

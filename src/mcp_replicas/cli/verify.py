@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from .deploy import running_stack
+
 
 def _json_object(_: click.Context, __: click.Parameter, text: str) -> dict[str, Any]:
     try:
@@ -74,11 +76,8 @@ def loadtest(url: str | None, **options: Any) -> None:
     from ..verify.load.generator import run
     from ..verify.load.plan import Plan, plan_for
 
-    if url:
-        sys.exit(run(Plan(url, **options)))
-    from ..deploy.stack import Stack
-
-    sys.exit(run(plan_for(Stack.running(Path.cwd()), **options)))
+    plan = Plan(url, **options) if url else plan_for(running_stack(), **options)
+    sys.exit(run(plan))
 
 
 @click.command()
@@ -88,10 +87,9 @@ def loadtest(url: str | None, **options: Any) -> None:
 def drill(faults: tuple[str, ...], users: int, out: Path) -> None:
     """Load this folder's stack while injecting each fault, and verify the counts."""
     from ..deploy.interruption import exclusively
-    from ..deploy.stack import Stack
     from ..verify.drills.drill import main
 
-    stack = Stack.running(Path.cwd())
+    stack = running_stack()
     with exclusively(Path.cwd()):
         sys.exit(main(stack, faults, users, out))
 

@@ -8,13 +8,13 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from ..settings import PREFIX, PROFILES
 from . import assets, compose_project
 from .deployment import Deployment, write_private
 from .launcher import probe, run, without_settings
-from .runtime import Role, StackProcess
+from .runtime import Role, Runtime, StackProcess
 
 _PORTS: dict[Role, int] = {"replica": 8000, "trial": 8000, "redis": 6379, "sentinel": 26379}
 _FREEZING: dict[int, list[str]] = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}
@@ -26,14 +26,16 @@ _GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&
 
 
 def engine_answers() -> bool:
-    return bool(
-        shutil.which("docker")
-        and probe(["docker", "version", "--format", "{{.Server.Version}}"], _ENGINE_SECONDS).strip()
-        and probe(["docker", "compose", "version"], _ENGINE_SECONDS)
-    )
+    if not shutil.which("docker"):
+        return False
+    return bool(_probe_docker("version", "--format", "{{.Server.Version}}") and _probe_docker("compose", "version"))
 
 
-class DockerRuntime:
+def _probe_docker(*arguments: str) -> str:
+    return probe(["docker", *arguments], _ENGINE_SECONDS).strip()
+
+
+class DockerRuntime(Runtime):
     """The `Runtime` that runs each process as a container of docker-compose.yml."""
 
     def __init__(self, deployment: Deployment) -> None:
@@ -43,7 +45,7 @@ class DockerRuntime:
         self.project_name = deployment.compose_project
         self._image = f"{self.project_name}-{deployment.profile}"
         # Compose runs the image that was built last. This tag keeps the one that belongs to the deployment.
-        self._tag = f"revision-{deployment.revision or 'none'}"
+        self._tag = f"{self._image}:revision-{deployment.revision or 'none'}"
 
     def prepare(self) -> None:
         print("Building the image", file=sys.stderr)
@@ -51,7 +53,7 @@ class DockerRuntime:
         compose_project.record_owner(self.project_name, self._deployment.folder)
         self._write_build_context()
         self._compose("Could not build the image", "build", self._deployment.profile)
-        run(["docker", "tag", self._image, f"{self._image}:{self._tag}"], "Could not tag the image")
+        run(["docker", "tag", self._image, self._tag], "Could not tag the image")
 
     def _write_build_context(self) -> None:
         """Copies the server's folder, and puts the library in it."""
@@ -70,27 +72,24 @@ class DockerRuntime:
     def _tag_image_without_revision(self) -> None:
         """Tags the image that plain Compose built, which a new build would leave without a name."""
         for container in compose_project.containers("project", self.project_name):
-            service = compose_project.label_of(container, "service")
-            if service in PROFILES and not compose_project.revision_of(container):
-                probe(
-                    ["docker", "tag", container["Image"], f"{self.project_name}-{service}:revision-none"],
-                    _ENGINE_SECONDS,
-                )
+            if container.service in PROFILES and not container.revision:
+                tag = f"{self.project_name}-{container.service}:revision-none"
+                _probe_docker("tag", container.details["Image"], tag)
                 return
 
     def _select_image(self) -> None:
         """Makes Compose run this deployment's image. If that was deleted, the latest is the best there is."""
         if not self._deployment.revision:
             self._tag_image_without_revision()
-        probe(["docker", "tag", f"{self._image}:{self._tag}", self._image], _ENGINE_SECONDS)
+        _probe_docker("tag", self._tag, self._image)
 
     def discard_other_builds(self) -> None:
         self._select_image()
         filters = [f"--filter=reference={self.project_name}-{profile}:revision-*" for profile in PROFILES]
-        images = probe(["docker", "images", "--format={{.Repository}}:{{.Tag}}", *filters], _ENGINE_SECONDS).split()
-        others = {*images} - {f"{self._image}:{self._tag}"}
+        images = _probe_docker("images", "--format={{.Repository}}:{{.Tag}}", *filters).split()
+        others = {*images} - {self._tag}
         if others:
-            probe(["docker", "rmi", *others], _ENGINE_SECONDS)  # it keeps an image that a container uses
+            _probe_docker("rmi", *others)  # it keeps an image that a container uses
 
     def check_app(self, *options: str) -> None:
         app = self._deployment.project.app
@@ -114,7 +113,7 @@ class DockerRuntime:
     def add_replicas(self, count: int) -> None:
         profile = self._deployment.profile
         self._select_image()
-        total = count + sum(process.role == "replica" for process in self.processes())
+        total = count + len(self.of("replica"))
         self._up("Could not start a replica", "--scale", f"{profile}={total}", profile)
 
     def start_nginx(self) -> None:
@@ -130,10 +129,8 @@ class DockerRuntime:
             run(["docker", "rm", *handles], "Could not remove a container")
 
     def erase(self, names: Sequence[str]) -> None:
-        run(
-            ["docker", "volume", "rm", "--force", *(f"{self.project_name}_{name}" for name in names)],
-            "Could not erase data",
-        )
+        volumes = [f"{self.project_name}_{name}" for name in names]
+        run(["docker", "volume", "rm", "--force", *volumes], "Could not erase data")
 
     def down(self, *, wipe: bool) -> None:
         self._compose("Could not stop the stack", "--profile", "*", "down", *(["--volumes"] if wipe else []))
@@ -169,40 +166,37 @@ class DockerRuntime:
         run(["docker", "exec", replica.handle, "bash", "-c", _KILL_WORKER], "Could not kill a worker")
 
     @contextlib.contextmanager
-    def cut_off(self, replica: StackProcess) -> Iterator[None]:
-        """Takes the replica off its networks. Its packets vanish, and no connection is reset."""
-        names = {"front": [self._deployment.profile, "replica"], "data": []}
-        for network in names:
-            run(
-                ["docker", "network", "disconnect", f"{self.project_name}_{network}", replica.handle],
-                "Could not cut off",
-            )
+    def cut_off(self, replica: StackProcess, network: Literal["front", "data"]) -> Iterator[None]:
+        """Takes the replica off nginx's network or Redis's. Its packets vanish, and no connection is reset."""
+        name = f"{self.project_name}_{network}"
+        aliases = [f"--alias={self._deployment.profile}", "--alias=replica"] if network == "front" else []
         try:
+            run(["docker", "network", "disconnect", name, replica.handle], "Could not cut off")
             yield
         finally:
-            for network, aliases in names.items():
-                options = [*(f"--alias={alias}" for alias in aliases), f"{self.project_name}_{network}", replica.handle]
-                run(["docker", "network", "connect", *options], "Could not reconnect")
+            inspect = ["docker", "inspect", "--format={{json .NetworkSettings.Networks}}", replica.handle]
+            if f'"{name}"' not in run(inspect, "No replica"):
+                run(["docker", "network", "connect", *aliases, name, replica.handle], "Could not reconnect")
 
     def revive(self, process: StackProcess) -> None:
         run(["docker", "wait", process.handle], f"{process.name} did not stop")
         run(["docker", "start", process.handle], f"Could not start {process.name}")
 
-    def _describe(self, container: dict[str, Any]) -> StackProcess | None:
-        service, state = compose_project.label_of(container, "service"), container["State"]
+    def _describe(self, container: compose_project.Container) -> StackProcess | None:
+        service, details, state = container.service, container.details, container.details["State"]
         roles: tuple[Role, ...] = ("nginx", "redis", "sentinel")
         role = "replica" if service in PROFILES else next((role for role in roles if service.startswith(role)), None)
         if role is None:
             return None
-        if compose_project.is_trial(container):
+        if container.is_trial:
             role = "trial"
-        networks = container["NetworkSettings"]["Networks"]
+        networks = details["NetworkSettings"]["Networks"]
         ip = networks.get(f"{self.project_name}_{'front' if service in PROFILES else 'data'}", {}).get("IPAddress", "")
         address = f"{ip}:{_PORTS[role]}" if role in _PORTS else f"{self._deployment.host}:{self._deployment.port}"
-        name = {"replica": container["Config"]["Hostname"], "trial": "trial", "nginx": "nginx"}.get(role, service)
-        has_crashed = container["RestartCount"] > 0 or state["Status"] in ("exited", "dead")
-        revision = compose_project.revision_of(container)
-        return StackProcess(role, name, state["Pid"] or None, address, container["Id"], has_crashed, revision=revision)
+        name = {"replica": details["Config"]["Hostname"], "trial": "trial", "nginx": "nginx"}.get(role, service)
+        has_crashed = details["RestartCount"] > 0 or state["Status"] in ("exited", "dead")
+        pid = state["Pid"] or None
+        return StackProcess(role, name, pid, address, details["Id"], has_crashed, revision=container.revision)
 
     def _up(self, failure: str, *arguments: str) -> None:
         self._compose(failure, "up", "--detach", "--no-deps", "--no-recreate", "--no-build", *arguments)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import SetupError
 from .deployment import Deployment
-from .launcher import START_SECONDS, probe, probe_http
+from .launcher import START_SECONDS, probe_http
 from .runtime import Runtime, StackProcess
 
 REDIS_SECONDS = 15  # for a replica that runs but cannot reach Redis
@@ -25,9 +25,9 @@ class Health:
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(self._unready_reason, processes))
 
-    def wait(self, is_awaited: Callable[[StackProcess], bool], *, may_have_crashed: bool = False) -> None:
-        """Returns once each awaited process has been ready. Raises a `SetupError` with the log of one that fails."""
-        started, healthy = time.monotonic(), set[str]()
+    def wait(self, is_awaited: Callable[[StackProcess], bool], *, may_have_crashed: bool = False) -> list[StackProcess]:
+        """Returns the awaited processes once each has been ready. If one fails, raises a `SetupError` with its log."""
+        started, healthy = time.monotonic(), dict[str, StackProcess]()
         while waiting := [p for p in self._runtime.processes() if is_awaited(p) and p.handle not in healthy]:
             for process in waiting:
                 if process.has_crashed and not may_have_crashed:
@@ -35,10 +35,11 @@ class Health:
             for process, reason in zip(waiting, self.unready_reasons(waiting), strict=True):
                 patience = REDIS_SECONDS if (reason or "").startswith("Redis") else START_SECONDS
                 if reason is None:
-                    healthy.add(process.handle)
+                    healthy[process.handle] = process
                 elif time.monotonic() > started + patience:
                     raise self._failure(process, f"is not healthy after {patience} s ({reason})")
             time.sleep(0.05)
+        return list(healthy.values())
 
     def has_auth(self) -> bool | None:
         """Whether a caller without credentials is turned away, also by the server's own auth. None if none answers."""
@@ -56,7 +57,7 @@ class Health:
         if process.role == "nginx":
             code, _ = probe_http(self._deployment.url.removesuffix("/mcp") + "/healthz")
             return {200: None, 0: "no answer"}.get(code, f"HTTP {code}")
-        answer = probe([*self._runtime.redis_cli(process), "ping"]).strip()
+        answer = self._runtime.ask_redis(process, "ping")
         return None if answer == "PONG" else answer or "no answer"
 
     def _failure(self, process: StackProcess, what: str) -> SetupError:

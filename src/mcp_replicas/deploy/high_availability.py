@@ -9,20 +9,19 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..errors import SetupError
-from .launcher import START_SECONDS, probe
+from .launcher import START_SECONDS
 from .runtime import REDIS_NODES, SENTINELS, Runtime, StackProcess
 
 
 def info(runtime: Runtime, process: StackProcess, section: str) -> dict[str, str]:
     """The fields of one section of Redis's INFO. It is empty if the process does not answer."""
-    lines = probe([*runtime.redis_cli(process), "info", section]).splitlines()
+    lines = runtime.ask_redis(process, "info", section).splitlines()
     return {name: value for name, _, value in (line.partition(":") for line in lines)}
 
 
 def primary(runtime: Runtime) -> StackProcess | None:
     """The node that takes writes, unless none or several say that they do."""
-    nodes = [process for process in runtime.processes() if process.role == "redis"]
-    primaries = [node for node in nodes if info(runtime, node, "replication").get("role") == "master"]
+    primaries = [node for node in runtime.of("redis") if info(runtime, node, "replication").get("role") == "master"]
     return primaries[0] if len(primaries) == 1 else None
 
 
@@ -32,10 +31,8 @@ def wait_until_protected(runtime: Runtime) -> None:
     def is_protected() -> bool:
         leader = primary(runtime)
         followers = info(runtime, leader, "replication").values() if leader else ()
-        sentinels = (process for process in runtime.processes() if process.role == "sentinel")
-        return sum("state=online" in follower for follower in followers) == 2 and all(
-            _could_fail_over(runtime, sentinel) for sentinel in sentinels
-        )
+        online = sum("state=online" in follower for follower in followers)
+        return online == 2 and all(_could_fail_over(runtime, sentinel) for sentinel in runtime.of("sentinel"))
 
     try:
         wait_for(is_protected, "Redis's replicas and Sentinels did not find each other")
@@ -55,7 +52,7 @@ def _explanations(runtime: Runtime) -> Iterator[str]:
 
 def why_closed(runtime: Runtime, node: StackProcess) -> str | None:
     """What services/redis.sh last said that the node waits for, or None if it is not closed."""
-    if probe([*runtime.redis_cli(node), "acl", "whoami"]).strip() != "joining":
+    if runtime.ask_redis(node, "acl", "whoami") != "joining":
         return None
     reasons: list[str] = re.findall(r"^redis\.sh: This node is (closed, .*)\.$", runtime.log_of(node), re.MULTILINE)
     return reasons[-1] if reasons else "closed"
@@ -66,7 +63,7 @@ def _could_fail_over(runtime: Runtime, sentinel: StackProcess) -> bool:
     if "status=ok" not in view or not view.endswith("slaves=2,sentinels=3"):
         return False
     # Each field's name is on one line and its value on the next. A replica that is closed or down has more flags.
-    lines = probe([*runtime.redis_cli(sentinel), "sentinel", "replicas", "redis"]).splitlines()
+    lines = runtime.ask_redis(sentinel, "sentinel", "replicas", "redis").splitlines()
     fields = list(itertools.pairwise(lines))
     return fields.count(("flags", "slave")) == 2 and fields.count(("master-link-status", "ok")) == 2
 
@@ -74,8 +71,8 @@ def _could_fail_over(runtime: Runtime, sentinel: StackProcess) -> bool:
 def leave(runtime: Runtime) -> None:
     """Makes the first node a primary that has every write. No replica of the server may be running."""
     wait_until_protected(runtime)
-    runtime.remove([process for process in runtime.processes() if process.role == "sentinel"])
-    nodes = [process for process in runtime.processes() if process.role == "redis"]
+    runtime.remove(runtime.of("sentinel"))
+    nodes = runtime.of("redis")
     first = next(node for node in nodes if node.name == REDIS_NODES[0])
 
     def have_caught_up() -> bool:
@@ -83,8 +80,8 @@ def leave(runtime: Runtime) -> None:
         return len(offsets) == 1 and None not in offsets
 
     wait_for(have_caught_up, "Redis's replicas did not catch up")
-    probe([*runtime.redis_cli(first), "replicaof", "no", "one"])
-    if probe([*runtime.redis_cli(first), "config", "rewrite"]).strip() != "OK":
+    runtime.ask_redis(first, "replicaof", "no", "one")
+    if runtime.ask_redis(first, "config", "rewrite") != "OK":
         raise SetupError("Could not make the first Redis the primary")
     runtime.remove(nodes)
     runtime.erase([*REDIS_NODES[1:], *SENTINELS])

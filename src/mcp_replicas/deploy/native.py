@@ -1,6 +1,5 @@
 """The stack as local processes under supervisord."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -22,13 +21,13 @@ from . import assets, programs
 from .deployment import Deployment, write_private
 from .launcher import probe_http, run, without_settings
 from .ports import free_port
-from .runtime import REDIS_NODES, SENTINELS, STOP_ORDER, Role, StackProcess
+from .runtime import REDIS_NODES, SENTINELS, STOP_ORDER, Runtime, StackProcess
 from .supervisor import Supervisor
 
 _LOCK = assets.SHIPPED / "services/requirements.lock"
 
 
-class NativeRuntime:
+class NativeRuntime(Runtime):
     """The `Runtime` that runs local processes under supervisord, by the scripts that the containers run too.
 
     Each process has a loopback port, kept in ports.json. A subclass may override `replica_command` to put another
@@ -39,6 +38,7 @@ class NativeRuntime:
         self._deployment = deployment
         self._state_folder = state = deployment.state_folder
         self._supervisor = Supervisor(state)
+        self._ports_file = state / "ports.json"
         self._data = state / "data"
         self._secrets = self._data / "secrets"
         self._redis_script = assets.locate(deployment.folder, "services/redis.sh")
@@ -112,7 +112,7 @@ class NativeRuntime:
 
     def add_replicas(self, count: int) -> None:
         for _ in range(count):
-            numbers = [int(process.name.rpartition("-")[2]) for process in self._of("replica")]
+            numbers = [int(process.name.rpartition("-")[2]) for process in self.of("replica")]
             self._start_replica(f"replica-{max(numbers, default=0) + 1}")
 
     def replica_command(self, port: int) -> list[str]:
@@ -131,9 +131,9 @@ class NativeRuntime:
         self._supervisor.start("nginx")
 
     def rebalance(self) -> None:
-        if not self._of("replica"):  # nginx takes no empty list
+        if not self.of("replica"):  # nginx takes no empty list
             return
-        for nginx in self._of("nginx"):
+        for nginx in self.of("nginx"):
             run(["sh", self._write_nginx(), "write"], "Could not write nginx's config")
             if nginx.pid:
                 os.kill(nginx.pid, signal.SIGHUP)
@@ -193,9 +193,6 @@ class NativeRuntime:
         is_stopping, revision = info["statename"] == "STOPPING", self._supervisor.revision_of(name)
         return StackProcess(role, name, info["pid"] or None, address, name, has_crashed, is_stopping, revision)
 
-    def _of(self, role: Role) -> list[StackProcess]:
-        return [process for process in self.processes() if process.role == role]
-
     def _serve(self) -> list[str]:
         project = self._deployment.project
         python = self._venv / "bin/python" if self._deployment.dependencies else sys.executable
@@ -234,7 +231,7 @@ class NativeRuntime:
             "RUN_DIR": str(self._state_folder / "nginx"),
             "TLS_DIR": str(self._state_folder / "tls"),
             "LISTEN": f"{bracketed(bind)}:{deployment.port}",
-            "UPSTREAM": " ".join(replica.address for replica in self._of("replica")),
+            "UPSTREAM": " ".join(replica.address for replica in self.of("replica")),
             "PROXY_SECRET_FILE": str(self._secrets / "proxy-secret"),
             "REPLICA_TIMEOUT": str(deployment.settings.replica_timeout),
         }
@@ -248,14 +245,12 @@ class NativeRuntime:
             port = free_port()
             if port not in (*ports.values(), self._deployment.port):
                 ports[name] = port
-                write_private(self._state_folder / "ports.json", json.dumps(ports))
+                write_private(self._ports_file, json.dumps(ports))
         return ports[name]
 
     def _forget_ports(self, names: Sequence[str]) -> None:
         kept = {name: port for name, port in self._ports().items() if name not in names}
-        write_private(self._state_folder / "ports.json", json.dumps(kept))
+        write_private(self._ports_file, json.dumps(kept))
 
     def _ports(self) -> dict[str, int]:
-        with contextlib.suppress(FileNotFoundError):
-            return dict(json.loads((self._state_folder / "ports.json").read_text()))
-        return {}
+        return json.loads(self._ports_file.read_text()) if self._ports_file.exists() else {}

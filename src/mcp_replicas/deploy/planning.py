@@ -49,20 +49,14 @@ def last_deployment(folder: Path) -> Deployment | None:
     saved = Deployment.load(folder)
     if not assets.is_in(folder) or (saved and saved.runtime == "native") or not docker.engine_answers():
         return saved
-    running = compose_project.as_running(folder, saved.revision if saved else "")
-    if not running:
+    found = compose_project.containers("project.working_dir", folder)
+    if not found:
         return saved
     if saved is None:
         project = Project.of(assets.default_app(folder), folder)
         saved = Deployment(folder=folder, runtime="docker", project=project).refreshed({})
-    if "settings" not in running:
-        return saved.model_copy(update=running)
-    # A setting that .env does not have came from the shell that ran Compose.
-    settings = running.pop("settings")
-    in_files = saved.read_env_files()
-    variables = saved.variables | {name: value for name, value in settings.items() if name not in in_files}
-    values = saved.environment | settings | implied_settings(running["profile"])
-    return saved.model_copy(update=running | {"variables": variables, "environment": values, "revision": ""})
+    compose_project.correct(saved, found)
+    return saved
 
 
 def for_up(folder: Path, asked: UpOptions, last: Deployment | None, *, is_up: bool) -> Deployment:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from .launcher import probe
+
 # A trial is a replica that nginx does not know, by which `up` finds out whether a change can start.
 Role = Literal["nginx", "replica", "trial", "redis", "sentinel"]
 STOP_ORDER: tuple[Role, ...] = ("trial", "replica", "nginx", "sentinel", "redis")
@@ -71,11 +73,18 @@ class Runtime(Protocol):
     def processes(self) -> list[StackProcess]:
         """Lists the stack's processes, oldest first."""
 
+    def of(self, role: Role) -> list[StackProcess]:
+        return [process for process in self.processes() if process.role == role]
+
     def fetch(self, replica: StackProcess, path: Literal["/readyz", "/metrics"]) -> str:
         """The body, or "" if there is no answer."""
 
     def redis_cli(self, process: StackProcess) -> list[str]:
         """A command line, which takes more arguments or commands on stdin."""
+
+    def ask_redis(self, process: StackProcess, *command: str) -> str:
+        """Sends one command to a Redis node or a Sentinel. Returns its answer, or "" if there is none."""
+        return probe([*self.redis_cli(process), *command]).strip()
 
     def log_of(self, process: StackProcess) -> str: ...
 

@@ -51,7 +51,7 @@ class Stack:
         raise SetupError("No stack is up in this folder. Start one with `make up` or `mcp-replicas up`.")
 
     def of(self, role: Role) -> list[StackProcess]:
-        return [process for process in self.runtime.processes() if process.role == role]
+        return self.runtime.of(role)
 
     def is_outdated(self, process: StackProcess) -> bool:
         return process.role == "replica" and process.revision != self.deployment.revision
@@ -106,6 +106,16 @@ class Stack:
         except BaseException:
             print("The rollout is half done. The next `up`, `rollout` or `scale` finishes it.", file=sys.stderr)
             raise
+
+    @contextlib.contextmanager
+    def extra_replica(self) -> Iterator[StackProcess]:
+        """Runs one more replica, which nginx uses, for the length of the block. The saved deployment is unchanged."""
+        added = self._add_replicas(1)
+        try:
+            self._wait_for_nginx_to_see_replicas()
+            yield added[0]
+        finally:
+            self._remove_replicas(added)
 
     def _start_afresh(self, before: "Stack | None") -> None:
         """No supervised replica runs, so there is no service to protect. A failure leaves the stack down."""
@@ -280,8 +290,8 @@ class Stack:
         for replica in filter(self.is_outdated, replicas):
             print(f"Stopped {replica.name}, which had other code or settings", file=sys.stderr)
 
-    def _add_replicas(self, count: int) -> None:
-        """Returns once all the new replicas are healthy. If one fails, all of them are removed."""
+    def _add_replicas(self, count: int) -> list[StackProcess]:
+        """Returns the new replicas once all are healthy. If one fails, all of them are removed."""
         handles = {replica.handle for replica in self.of("replica")}
 
         def is_new(process: StackProcess) -> bool:
@@ -289,7 +299,7 @@ class Stack:
 
         try:
             self.runtime.add_replicas(count)
-            self.health.wait(is_new)
+            return self.health.wait(is_new)
         except BaseException:
             self.runtime.remove(list(filter(is_new, self.runtime.processes())))
             raise

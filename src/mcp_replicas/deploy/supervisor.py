@@ -64,6 +64,7 @@ class Supervisor:
 
     def __init__(self, state: Path) -> None:
         self._state_folder = state
+        self._programs_folder = state / "programs"
         # A socket's path is limited to about 100 bytes, which a project's folder may exceed.
         self._socket = private_folder() / f"{hashlib.sha256(bytes(state)).hexdigest()[:16]}.sock"
 
@@ -85,7 +86,7 @@ class Supervisor:
         marker.parent.mkdir(exist_ok=True)
         lines = ["set -e", f"exec {_MARKER_FD}>>{shlex.quote(str(marker))}", *exports, f"cd {shlex.quote(str(cwd))}"]
         lines.append(f'exec {shlex.join(map(str, command))} "$@"\n')
-        script = self._state_folder / "programs" / f"{name}.sh"
+        script = self._programs_folder / f"{name}.sh"
         write_private(script, "\n".join(lines))
         return script
 
@@ -93,10 +94,8 @@ class Supervisor:
         """Runs what `write` wrote, and restarts it whenever it dies."""
         self._ensure_daemon()
         self.log(name).write_text("")
-        write_private(self._state_folder / "programs" / f"{name}.revision", revision)
-        write_private(
-            self._state_folder / "programs" / f"{name}.conf", _PROGRAM.format(name=name, stop_seconds=stop_seconds)
-        )
+        write_private(self._programs_folder / f"{name}.revision", revision)
+        write_private(self._programs_folder / f"{name}.conf", _PROGRAM.format(name=name, stop_seconds=stop_seconds))
         self._rpc.reloadConfig()
         self._rpc.addProcessGroup(name)
         while not self.programs()[name]["start"]:
@@ -104,7 +103,7 @@ class Supervisor:
 
     def revision_of(self, name: str) -> str:
         try:
-            return (self._state_folder / "programs" / f"{name}.revision").read_text()
+            return (self._programs_folder / f"{name}.revision").read_text()
         except FileNotFoundError:
             return ""
 
@@ -121,7 +120,7 @@ class Supervisor:
             time.sleep(_POLL)
         for name in names:
             for suffix in ("conf", "sh", "revision"):
-                (self._state_folder / "programs" / f"{name}.{suffix}").unlink(missing_ok=True)
+                (self._programs_folder / f"{name}.{suffix}").unlink(missing_ok=True)
 
     def shut_down(self, stop_seconds: int = _ORPHAN_SECONDS) -> None:
         """Stops supervisord with its programs, and those that outlived an earlier one."""
@@ -151,15 +150,12 @@ class Supervisor:
         return self._state_folder / "logs" / f"{name}.log"
 
     def _ensure_daemon(self) -> None:
-        try:
+        with contextlib.suppress(OSError):
             self._rpc.getPID()
-        except OSError:
-            self._start_daemon()
-
-    def _start_daemon(self) -> None:
+            return
         self.shut_down()  # one that cannot be reached would run a second Redis on the same data
         (self._state_folder / "logs").mkdir(exist_ok=True)
-        for stale in (self._state_folder / "programs").glob("*.conf"):
+        for stale in self._programs_folder.glob("*.conf"):
             stale.unlink()
         self._socket.unlink(missing_ok=True)
         write_private(self._state_folder / "supervisord.conf", _CONFIG.format(socket=self._socket))

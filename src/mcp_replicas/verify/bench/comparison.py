@@ -1,7 +1,7 @@
 """Runs one case. The contenders take turns, so that a change in the machine's speed falls on all alike."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import psutil
@@ -11,7 +11,7 @@ from .contenders import Contender
 from .measures import Measure, Preparation
 from .output import case_table
 from .requests import WrongAnswer
-from .results import CaseResult
+from .results import CaseResult, Sample
 from .running_stacks import start_all
 
 WARM_UP_SECONDS = 1
@@ -58,18 +58,15 @@ class Bench:
     def _measure(self, measures: list[tuple[str, Measure]], result: CaseResult) -> None:
         if self.warms_up:
             for name, measure in measures:
-                with _naming_in_errors(name):
-                    measure(min(self.seconds, WARM_UP_SECONDS))
+                _take_sample(name, measure, min(self.seconds, WARM_UP_SECONDS))
         for _ in range(self.runs):
             for name, measure in measures:
-                with _naming_in_errors(name):
-                    result.add(name, measure(self.seconds))
+                result.add(name, _take_sample(name, measure, self.seconds))
             measures.reverse()
 
 
-@contextmanager
-def _naming_in_errors(contender: str) -> Iterator[None]:
+def _take_sample(contender: str, measure: Measure, seconds: float) -> Sample:
     try:
-        yield
+        return measure(seconds)
     except CASE_FAILURES as error:
         raise WrongAnswer(f"{contender}: {str(error) or repr(error)}") from None

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from statistics import quantiles
 
 from .generators import CONNECTIONS, LAST_ANSWER_SECONDS, load_at_fixed_rate, load_at_top_rate
@@ -28,10 +29,12 @@ Measure = Callable[[float], Sample]
 Preparation = Callable[[ContenderStack], Measure]
 """Does what a case needs only once for each contender, such as opening sessions."""
 
+ANNOUNCE = tool("announce", '"announced":true')
 ELICITING_CALLERS = 8
 IDLE_SESSIONS = 100_000
 IDLE_SESSIONS_OF_A_PEER = 10_000  # the SDK's default cap
 IDLE_SESSIONS_SECONDS = 300
+LISTENERS = 5000
 STREAMS = 2000
 UNCOUNTED = 100  # the first sessions or streams pay for lazy imports and for buffers
 
@@ -39,31 +42,29 @@ UNCOUNTED = 100  # the first sessions or streams pay for lazy imports and for bu
 # ---- CPU and time
 
 
-def cost(stack: ContenderStack, work: Callable[[], tuple[int, float]]) -> tuple[int, Sample]:
-    """The CPU for each operation of `work`, which returns how many it did and in how many seconds."""
-    before = stack.cpu_seconds()
-    count, seconds = work()
-    each = {role: (after - before[role]) / count * 1e6 for role, after in stack.cpu_seconds().items()}
+def cost(stack: ContenderStack, request: BenchRequest, work: Callable[[], tuple[int, float]]) -> Sample:
+    """The CPU for each operation of `work`, which sends `request` and returns how many it did in how many seconds."""
+    with final_count_checked(stack.port, request) as successes:
+        before = stack.cpu_seconds()
+        count, seconds = work()
+        each = {role: (after - before[role]) / count * 1e6 for role, after in stack.cpu_seconds().items()}
+        successes.append(count)
     roles = {REPLICA_CPU: each["replica"], REDIS_CPU: each["redis"], NGINX_CPU: each["nginx"]}
-    return count, roles | {STACK_CPU: sum(each.values()), RATE: count / seconds}
+    return roles | {STACK_CPU: sum(each.values()), RATE: count / seconds}
 
 
-def top_rate(stack: ContenderStack, requests: Sequence[BenchRequest], connections: int = CONNECTIONS) -> Measure:
-    def measure(seconds: float) -> Sample:
-        with final_count_checked(stack.port, requests[0]) as successes:
-            count, sample = cost(stack, lambda: load_at_top_rate(stack.port, requests, seconds, connections))
-            successes.append(count)
-        return sample
-
-    return measure
+def top_rate(
+    stack: ContenderStack, requests: Sequence[BenchRequest], seconds: float, connections: int = CONNECTIONS
+) -> Sample:
+    return cost(stack, requests[0], lambda: load_at_top_rate(stack.port, requests, seconds, connections))
 
 
 def repeating(request: BenchRequest, connections: int = CONNECTIONS) -> Preparation:
-    return lambda stack: top_rate(stack, [request], connections)
+    return lambda stack: partial(top_rate, stack, [request], connections=connections)
 
 
 def counting_in_sessions(stack: ContenderStack) -> Measure:
-    return top_rate(stack, [counter().legacy(session) for session in open_sessions(stack.port, CONNECTIONS)])
+    return partial(top_rate, stack, [counter().legacy(session) for session in open_sessions(stack.port, CONNECTIONS)])
 
 
 def among_idle_sessions(stack: ContenderStack) -> Measure:
@@ -82,7 +83,7 @@ def open_idle_sessions(stack: ContenderStack, *, room: int) -> int:
 
 def single_client(stack: ContenderStack) -> Measure:
     def measure(seconds: float) -> Sample:
-        sample = top_rate(stack, [counter()], connections=1)(seconds)
+        sample = top_rate(stack, [counter()], seconds, connections=1)
         return sample | {MEAN: 1000 / sample[RATE]}
 
     return measure
@@ -115,29 +116,27 @@ def eliciting(stack: ContenderStack) -> Measure:
                 list(pool.map(lambda call: keep_calling(call, started + seconds), calls))
             return len(crossed), time.monotonic() - started
 
-        with final_count_checked(stack.port, counter()) as successes:
-            count, sample = cost(stack, work)
-            successes.append(count)
-        return sample | {"across replicas %": 100 * crossed.count(True) / count}
+        sample = cost(stack, counter(), work)
+        return sample | {"across replicas %": 100 * crossed.count(True) / len(crossed)}
 
     return measure
 
 
-def fan_out(cleanup: ExitStack, stack: ContenderStack, listeners: int) -> Measure:
+def fan_out(stack: ContenderStack) -> Measure:
     """Announces one change, and waits until the last listener has heard it."""
-    streams = open_listen_streams(cleanup, stack.port, listeners)
+    streams = open_listen_streams(stack.cleanup, stack.port, LISTENERS)
 
     def announce() -> tuple[int, float]:
         with connect(stack.port) as connection:
             started = time.perf_counter()
-            tool("announce", '"announced":true').call(connection)
+            ANNOUNCE.call(connection)
         if not all(b"notifications/tools/list_changed" in next(events, b"") for events in streams):
             raise WrongAnswer("a listener did not hear the change")
-        return listeners, time.perf_counter() - started
+        return LISTENERS, time.perf_counter() - started
 
     def measure(_: float) -> Sample:
-        count, sample = cost(stack, announce)
-        return sample | {TIME: count / sample[RATE]}
+        sample = cost(stack, ANNOUNCE, announce)
+        return sample | {TIME: LISTENERS / sample[RATE]}
 
     return measure
 

@@ -30,26 +30,26 @@ PEER_TIMEOUT = 60
 class PeerRuntime(NativeRuntime):
     """Runs a peer's app under plain gunicorn, where a stack would run `mcp-replicas serve`."""
 
-    def __init__(self, deployment: Deployment, peer: Contender) -> None:
-        super().__init__(deployment)
-        self._peer = peer
-
     def replica_command(self, port: int) -> list[str]:
-        worker = f"{APPS}.peers.TunedWorker" if self._peer.is_tuned else "uvicorn_worker.UvicornWorker"
+        peer = Contender.model_validate_json(self._deployment.environment[VARIABLE])
+        worker = f"{APPS}.peers.TunedWorker" if peer.is_tuned else "uvicorn_worker.UvicornWorker"
         options = [f"--bind=127.0.0.1:{port}", f"--worker-class={worker}", f"--keep-alive={KEEP_ALIVE}"]
         options += ["--graceful-timeout=2", "--no-control-socket"]
-        module = "floor" if self._peer.app == "floor" else "peers"
-        return [sys.executable, "-m", "gunicorn", *options, f"{APPS}.{module}:{self._peer.app}()"]
+        module = "floor" if peer.app == "floor" else "peers"
+        return [sys.executable, "-m", "gunicorn", *options, f"{APPS}.{module}:{peer.app}()"]
 
 
 class ContenderStack:
     """One contender's nginx, replicas and Redis, and what they consume. The user's own settings play no part.
 
-    Each has a Redis of its own, so that none pays for the expiry of another's keys.
+    Each has a Redis of its own, so that none pays for the expiry of another's keys. Its folder, and whatever
+    a measure adds to `cleanup`, last until the case ends.
     """
 
-    def __init__(self, contender: Contender, folder: Path) -> None:
+    def __init__(self, contender: Contender, cleanup: ExitStack) -> None:
         self.contender = contender
+        self.cleanup = cleanup
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self.port = free_port()
         settings = variables(profile=contender.profile, workers=1, tokens=TOKEN if contender.has_auth else "")
         settings |= variables(grace=0.1)  # no call is running when the stack stops
@@ -60,7 +60,7 @@ class ContenderStack:
         deployment = Deployment(
             folder=folder, runtime="native", project=project, replicas=contender.replicas, port=self.port
         ).refreshed(settings | {VARIABLE: contender.model_dump_json(), "PYTHONDONTWRITEBYTECODE": ""})
-        self._stack = Stack(deployment, None if contender.app == "ours" else PeerRuntime(deployment, contender))
+        self._stack = Stack(deployment, None if contender.app == "ours" else PeerRuntime(deployment))
 
     def up(self) -> None:
         self._stack.up(before=None)
@@ -94,10 +94,7 @@ def start_all(cleanup: ExitStack, contenders: Sequence[Contender]) -> dict[str, 
     if not find_spec("fastmcp") and any(contender.app == "fastmcp" for contender in contenders):
         print("FastMCP is not installed, so it is skipped.")
         contenders = [contender for contender in contenders if contender.app != "fastmcp"]
-    stacks = {
-        contender.name: ContenderStack(contender, Path(cleanup.enter_context(tempfile.TemporaryDirectory())))
-        for contender in contenders
-    }
+    stacks = {contender.name: ContenderStack(contender, cleanup) for contender in contenders}
 
     def for_each(action: Callable[[ContenderStack], None]) -> None:
         with ThreadPoolExecutor(len(stacks)) as pool:

@@ -21,7 +21,6 @@ from .results import RATE, Sample
 from .running_stacks import ContenderStack, start_all
 
 MEBIBYTE = 2**20
-LISTENERS = 5000
 STEPS = 10
 FEW = 4  # connections, where each call is heavy
 WRITERS = 16  # connections that update one key
@@ -54,8 +53,8 @@ def core(bench: Bench) -> None:
 def _at_half_the_peers_rate(seconds: float, cleanup: ExitStack) -> dict[str, Measure]:
     stacks = start_all(cleanup, pair())
     for stack in stacks.values():
-        top_rate(stack, [counter()])(min(seconds, WARM_UP_SECONDS))
-    rate = top_rate(stacks[TUNED.name], [counter()])(seconds)[RATE] / 2
+        top_rate(stack, [counter()], min(seconds, WARM_UP_SECONDS))
+    rate = top_rate(stacks[TUNED.name], [counter()], seconds)[RATE] / 2
     return {name: partial(measures.latency, stack, counter(), rate) for name, stack in stacks.items()}
 
 
@@ -120,10 +119,8 @@ def _features(bench: Bench) -> None:
 
 
 def _many_clients(bench: Bench) -> None:
-    def listening(cleanup: ExitStack) -> dict[str, Measure]:
-        return {name: measures.fan_out(cleanup, stack, LISTENERS) for name, stack in start_all(cleanup, pair()).items()}
-
-    bench.take_turns("fan-out", f"one change to {LISTENERS:,} listeners; CPU is per listener", listening)
+    method = f"one change to {measures.LISTENERS:,} listeners; CPU is per listener"
+    bench.compare("fan-out", method, pair(), measures.fan_out)
     bench.compare(
         "among-idle-sessions",
         f"a counter call in a session, among {measures.IDLE_SESSIONS:,} "

@@ -4,19 +4,17 @@ import subprocess
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import httpx2
+
 from ...deploy.launcher import treat_sigterm_as_ctrl_c
 from ..client.answers import CallError
 from ..client.blocking_http import NotSent
 from .experiments import EXPERIMENTS, Experiment, Observation
 
 
-def main() -> int:
-    treat_sigterm_as_ctrl_c()
-    return perform_all(EXPERIMENTS)
-
-
-def perform_all(experiments: Sequence[Experiment]) -> int:
+def main(experiments: Sequence[Experiment] = EXPERIMENTS) -> int:
     """Return 1 if any observation differs from what its lesson rests on."""
+    treat_sigterm_as_ctrl_c()
     surprises = 0
     # They share nothing, and most of their time goes on starting and stopping servers.
     with ThreadPoolExecutor() as pool:
@@ -34,7 +32,7 @@ def narrate(future: Future[list[Observation]]) -> bool:
     """Prints an experiment's observations, and returns whether all were as expected."""
     try:
         observations = future.result()
-    except (CallError, NotSent, OSError, subprocess.TimeoutExpired) as error:
+    except (CallError, NotSent, OSError, httpx2.HTTPError, subprocess.TimeoutExpired) as error:
         print(f"   UNEXPECTED: {error}")
         return False
     for what, seen, expected in observations:

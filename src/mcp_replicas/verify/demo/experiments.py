@@ -3,19 +3,17 @@
 import json
 import select
 import subprocess
-import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import httpx2
 from mcp.server import MCPServer
 
 from ...deploy.launcher import START_SECONDS
 from ..checker.history import ADD, SESSION_ADD
 from ..client.answers import count_in, parse_object
 from ..client.blocking import TIMEOUT_SECONDS, McpClient
-from ..client.blocking_http import HttpConnection
 from ..client.protocol import LEGACY, POST_HEADERS, Conversation, Json
 from ..client.sse import SseParser
 from ..client.target import Target
@@ -115,9 +113,9 @@ def count_twice(server: subprocess.Popen[bytes]) -> Json:
 
 
 def count_in_turn(**settings: str) -> list[int]:
-    with ExitStack() as stack:
-        urls = [stack.enter_context(servers.replica(name, profile="stateless", **settings)) for name in "ab"]
-        return count_at(urls * 2)
+    settings["profile"] = "stateless"
+    with servers.replica("a", **settings) as a, servers.replica("b", **settings) as b:
+        return count_at([a, b, a, b])
 
 
 def count_at(urls: Sequence[str]) -> list[int]:
@@ -131,10 +129,8 @@ def count_at(urls: Sequence[str]) -> list[int]:
 
 def post(url: str, message: Json, **headers: str) -> tuple[int, bytes]:
     """One bare POST, for a request that `McpClient` would not send. Returns the status and the body."""
-    body = json.dumps(message).encode()
-    with closing(HttpConnection(Target(url))) as connection:
-        response = connection.send("POST", POST_HEADERS | headers, body, time.monotonic() + TIMEOUT_SECONDS)
-        return response.status, response.read()
+    response = httpx2.post(url, json=message, headers=POST_HEADERS | headers, timeout=TIMEOUT_SECONDS, trust_env=False)
+    return response.status_code, response.content
 
 
 EXPERIMENTS = [

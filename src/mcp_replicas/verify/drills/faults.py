@@ -168,7 +168,8 @@ def _kill_primary(stack: Stack, mark: AddMark) -> None:
 def _cut_network(stack: Stack, mark: AddMark) -> None:
     assert isinstance(stack.runtime, DockerRuntime)
     mark("cut off")
-    with stack.runtime.cut_off(stack.of("replica")[0]):
+    replica = stack.of("replica")[0]
+    with stack.runtime.cut_off(replica, "front"), stack.runtime.cut_off(replica, "data"):
         time.sleep(stack.deployment.settings.replica_timeout + 3)
         mark("reconnect")
 
