@@ -8,7 +8,7 @@ import anyio
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
-from mcp_replicas.execution.idempotency import identify
+from mcp_replicas.execution.idempotency import IdempotencyKey
 from tests.support.caller import Caller, answer
 from tests.support.processes import Redis, Replica, eventually
 from tests.support.rig import NOT_APPLIED, SERVERS, UNKNOWN, bearer, failure, idempotency_key, together, unique
@@ -123,7 +123,7 @@ def test_on_fastmcp_a_key_outlasts_the_refresh_of_a_token_without_a_subject(call
 @pytest.mark.parametrize("old_key", [unique(), "order 1"], ids=["a UUID", "any text"])
 def test_on_fastmcp_a_key_that_was_stored_under_the_token_is_still_found(callers, redis, name, old_key):
     def record(scope, key):
-        return identify(key, scope, "tools/call", {}, modern=True)[0]
+        return IdempotencyKey(key, scope, None, False, "tools/call", {}, is_modern=True).identify_under(scope)[0]
 
     key = unique()
     first = order(callers, "ann", name, key)["result"]

@@ -8,7 +8,6 @@ from starlette.responses import Response
 
 from mcp_replicas.errors import SetupError
 from mcp_replicas.verify.bench import generators
-from mcp_replicas.verify.bench.benchmark import main
 from mcp_replicas.verify.bench.comparison import Bench
 from mcp_replicas.verify.bench.contenders import BY_REPLICAS, OURS, TUNED
 from mcp_replicas.verify.bench.output import cpu_chart
@@ -23,6 +22,7 @@ from mcp_replicas.verify.bench.results import (
     derive_sizing,
     judge_targets,
 )
+from mcp_replicas.verify.bench.suites import main
 from mcp_replicas.verify.client.target import Target
 from mcp_replicas.verify.demo import servers
 

@@ -13,7 +13,7 @@ from mcp_replicas.verify.checker.history import (
     Call,
     History,
 )
-from mcp_replicas.verify.checker.session_rules import CALLS_TO_SPREAD
+from mcp_replicas.verify.checker.rules import CALLS_TO_SPREAD
 from mcp_replicas.verify.load.history_file import HistoryReader, HistoryWriter
 
 

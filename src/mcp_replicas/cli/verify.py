@@ -102,7 +102,7 @@ def drill(faults: tuple[str, ...], users: int, out: Path) -> None:
 @_out_option
 def bench(suites: tuple[str, ...], only: str | None, runs: int, seconds: float, out: Path) -> None:
     """Measure against the stock SDK and FastMCP, as local processes."""
-    from ..verify.bench.benchmark import main
+    from ..verify.bench.suites import main
 
     sys.exit(main(suites, runs, seconds, out, only))
 
@@ -121,7 +121,7 @@ def check(url: str, **options: Any) -> None:
 @click.command()
 def demo() -> None:
     """Show, by experiment, how one process and several differ."""
-    from ..verify.demo.demo import main
+    from ..verify.demo.experiments import main
 
     sys.exit(main())
 

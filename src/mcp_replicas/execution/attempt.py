@@ -2,6 +2,7 @@
 
 import enum
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from time import time
 from typing import Any, Literal, NamedTuple
 
@@ -39,12 +40,19 @@ class Outcome(NamedTuple):
     body: bytes
 
 
+@dataclass(eq=False)
 class Attempt:
     """An attempt is one arrival of a call at a worker. Only its own methods change its phase.
 
     `call_id` is the same for all attempts at a call, and `born_at` is when the first was sent. An attempt that
     `is_from_balancer` may be followed by another if it fails. `was_tried` says that an earlier one may have run.
     """
+
+    call_id: str
+    record_seconds: int
+    born_at: float = field(default_factory=time)
+    is_from_balancer: bool = False
+    was_tried: bool = False
 
     phase = Phase.NEW
     policy = AT_MOST_ONCE
@@ -57,20 +65,9 @@ class Attempt:
     _is_told_not_applied = False  # then it may write no more
     _effects = 0  # how many of its steps may have taken effect
 
-    def __init__(
-        self,
-        call_id: str,
-        record_seconds: int,
-        born_at: float | None = None,
-        *,
-        is_from_balancer: bool = False,
-        was_tried: bool = False,
-    ) -> None:
-        self.call_id = self.record = call_id  # an idempotency key names another record
-        self.born_at = born_at or time()
-        self.deadline = int((self.born_at + record_seconds) * 1000)  # in ms, judged by Redis's clock
-        self.is_from_balancer = is_from_balancer
-        self.was_tried = was_tried
+    def __post_init__(self) -> None:
+        self.record = self.call_id  # an idempotency key names another record
+        self.deadline = int((self.born_at + self.record_seconds) * 1000)  # in ms, judged by Redis's clock
         self.journal = Journal()
 
     def begin(self, policy: Policy, *, has_key: bool) -> None:

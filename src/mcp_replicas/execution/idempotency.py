@@ -33,19 +33,16 @@ class IdempotencyKey(NamedTuple):
             raise MCPError(INVALID_REQUEST, "Idempotency-Key must be a UUID, unless a token says which user is calling")
 
     def identify_under(self, owner: str) -> tuple[str, str]:
-        return identify(self.text, owner, self.method, self.params, self.is_modern)
+        """The name of the record, and the fingerprint that a repeat must match.
 
-
-def identify(key: str, owner: str, method: str, params: Mapping[str, Any], modern: bool) -> tuple[str, str]:
-    """The name of the record, and the fingerprint that a repeat must match.
-
-    A modern tool asks for input by ending its request, and the client sends it again with the answers. Each such round
-    has a record of its own.
-    """
-    answers = params.get("inputResponses")
-    this_round = (params.get("requestState"), sorted(answers) if isinstance(answers, dict) else None)
-    arguments = {name: value for name, value in params.items() if name != "_meta"}
-    return "key:" + _digest(owner, _unquoted(key), this_round), _digest(method, arguments, modern)
+        A modern tool asks for input by ending its request, and the client sends it again with the answers. Each such
+        round has a record of its own.
+        """
+        answers = self.params.get("inputResponses")
+        this_round = (self.params.get("requestState"), sorted(answers) if isinstance(answers, dict) else None)
+        arguments = {name: value for name, value in self.params.items() if name != "_meta"}
+        record = "key:" + _digest(owner, _unquoted(self.text), this_round)
+        return record, _digest(self.method, arguments, self.is_modern)
 
 
 def _unquoted(key: str) -> str:

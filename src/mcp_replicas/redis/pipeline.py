@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
@@ -26,6 +27,7 @@ INSPECTION_INTERVAL = 1.0
 MAX_LONG_WAITS = 5000  # commands that may wait longer than usual, so that a long outage cannot fill the memory
 
 
+@dataclass(slots=True)
 class Command:
     """This is a command that waits for its reply, which it gives to the future `answer`.
 
@@ -33,18 +35,13 @@ class Command:
     It fails once Redis has been away for `max_wait` seconds.
     """
 
-    __slots__ = ("answer", "has_effect", "max_wait", "packed", "queued_at", "sends", "size")
-
-    def __init__(
-        self, packed: bytes, size: int, has_effect: bool, max_wait: float, answer: "asyncio.Future[Any]"
-    ) -> None:
-        self.packed = packed
-        self.size = size
-        self.has_effect = has_effect
-        self.max_wait = max_wait
-        self.answer = answer
-        self.queued_at = monotonic()
-        self.sends = 0
+    packed: bytes
+    size: int
+    has_effect: bool
+    max_wait: float
+    answer: "asyncio.Future[Any]"
+    queued_at: float = field(default_factory=monotonic)
+    sends: int = 0
 
     def fail(self, cause: str, *, may_have_run: bool) -> None:
         if not self.answer.done():

@@ -2,9 +2,9 @@
 
 serve, uvicorn_worker   run it under gunicorn; stdio runs it for one client instead
 app                     the ASGI app
-worker                  builds the parts of one process
+worker                  builds the parts of one process, and drains them
 app_spec                finds and imports the user's server
 host_policy, auth       who may call
 safety                  refuses set-ups that would be wrong or open
-shutdown, logs
+logs                    JSON lines, each with its request's id
 """

@@ -24,8 +24,8 @@ from ..transport.jsonrpc import Headers, Refusal
 from ..transport.request import SCOPE_KEY
 from ..transport.response import refuse, respond
 from ..transport.streams.listen import handle_listen
-from . import auth, host_policy, safety, shutdown
-from .worker import Worker
+from . import auth, host_policy, safety
+from .worker import Worker, drain_before_exit
 
 _MCP_PATHS = (PATH, PATH + "/")
 
@@ -45,13 +45,13 @@ class App:
     or open raises `SetupError` when the app is made. `on_drained` is told how much is left of the grace at a shutdown.
     """
 
-    def __init__(self, server: object, settings: Settings, *, is_under_create_app: bool) -> None:
+    def __init__(self, server: object, settings: Settings, *, is_under_create_app: bool = False) -> None:
         self._server = hosted = hosts.host(server)
         dropped_middleware.refuse(server, hosted.app, is_under_create_app=is_under_create_app)
         safety.check(settings, server_has_auth=hosted.has_auth)
         self.on_drained: Callable[[float], None] = lambda seconds_left: None
         self._settings = settings
-        self._exposure = safety.Exposure(settings, server_has_auth=hosted.has_auth)
+        self._may_publish = safety.may_publish(settings, hosted.has_auth)
         self._host_policy = host_policy.HostPolicy(settings)
         self._stamps = stamp.StampReader(settings)
         self._key_ring = KeyRing(settings)
@@ -78,7 +78,8 @@ class App:
             await self._lifespan_runner(scope, receive, send)
             return
         if scope["type"] == "websocket":  # the bundled nginx passes none on
-            await (WebSocketClose() if self._exposure.problem_with(scope) else self._server.app)(scope, receive, send)
+            is_exposed = not self._may_publish and safety.problem_with_address(scope)
+            await (WebSocketClose() if is_exposed else self._server.app)(scope, receive, send)
             return
         cors: Headers = ()
 
@@ -138,9 +139,9 @@ class App:
                 current_attempt.reset(token)
 
     def _refuse_if_exposed(self, scope: Scope, attempt: Attempt) -> None:
-        if attempt.is_from_balancer:  # it came through nginx, whose address `safety.check` has judged
+        if self._may_publish or attempt.is_from_balancer:  # `safety.check` has judged nginx's address
             return
-        problem = self._exposure.problem_with(scope)
+        problem = safety.problem_with_address(scope)
         if problem:
             raise Refusal(403, problem)
 
@@ -153,7 +154,7 @@ class App:
         worker = Worker(self._server, self._settings, self._key_ring)
         with (
             safety.no_sibling_workers(self._settings),
-            shutdown.drain_before_exit(worker, self._settings.grace, self.on_drained),
+            drain_before_exit(worker, self._settings.grace, self.on_drained),
         ):
             async with worker.running(), self._server.lifespan():
                 self._worker = worker
@@ -161,4 +162,5 @@ class App:
                     yield
                 finally:
                     self._worker = None
-                    await worker.close_memory_sessions()
+                    if worker.memory_sessions:
+                        await worker.memory_sessions.close()

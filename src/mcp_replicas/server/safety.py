@@ -33,27 +33,20 @@ def check(settings: Settings, *, server_has_auth: bool) -> None:
         raise SetupError("MCP_REPLICAS_RATE_LIMIT needs Redis")
     if settings.has_auth and server_has_auth:
         raise SetupError("The server has auth of its own: unset MCP_REPLICAS_TOKENS and MCP_REPLICAS_JWKS_URL")
-    if not (is_loopback(settings.bind) or _may_publish(settings, server_has_auth)):
+    if not (is_loopback(settings.bind) or may_publish(settings, server_has_auth)):
         raise SetupError(_NEEDS_AUTH.format(settings.bind))
 
 
-def _may_publish(settings: Settings, server_has_auth: bool) -> bool:
+def may_publish(settings: Settings, server_has_auth: bool) -> bool:
     return settings.has_auth or server_has_auth or settings.public
 
 
-class Exposure:
-    """This applies the rule on publishing to each request, since an ASGI server does not tell an app where it listens.
+def problem_with_address(scope: Mapping[str, Any]) -> str | None:
+    """For a server that may not be published, since an ASGI server does not tell an app where it listens.
 
     It goes by the local address of the connection, which no header can change.
     """
-
-    def __init__(self, settings: Settings, *, server_has_auth: bool) -> None:
-        self._may_publish = _may_publish(settings, server_has_auth)
-
-    def problem_with(self, scope: Mapping[str, Any]) -> str | None:
-        if self._may_publish or not scope.get("server"):
-            return None
-        return _problem_with_address(scope["server"][0])
+    return _problem_with_address(scope["server"][0]) if scope.get("server") else None
 
 
 @functools.lru_cache(maxsize=64)  # which also logs each address once

@@ -14,7 +14,6 @@ import resource
 import shutil
 import sys
 import tempfile
-from typing import TYPE_CHECKING
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
@@ -22,9 +21,6 @@ from gunicorn.arbiter import Arbiter
 from ..errors import SetupError
 from ..settings import Settings, bracketed
 from .app_spec import AppSpec
-
-if TYPE_CHECKING:
-    from .app import App
 
 KEEP_ALIVE = 75  # longer than nginx's 60 s, so that nginx never reuses a connection that is being closed
 EXIT_SECONDS = 5  # after the grace, for the server's own lifespan to end
@@ -66,7 +62,7 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
 
         def load(self) -> App:
             try:
-                app = _load(spec, settings)
+                app = App(spec.load(), settings)
             except SetupError as error:
                 logging.getLogger(__name__).error("%s", error)
                 sys.exit(Arbiter.WORKER_BOOT_ERROR)
@@ -75,12 +71,6 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
             return app
 
     Replica().run()
-
-
-def _load(spec: AppSpec, settings: Settings) -> "App":
-    from .app import App
-
-    return App(spec.load(), settings, is_under_create_app=False)
 
 
 def raise_open_file_limit() -> None:
@@ -97,7 +87,9 @@ def calm_garbage_collector() -> None:
 
 def check(spec: AppSpec, settings: Settings, *, ping_redis: bool) -> None:
     """Raises what would keep a replica from starting."""
-    _load(spec, settings)
+    from .app import App
+
+    App(spec.load(), settings)
     if ping_redis and settings.uses_redis:
         asyncio.run(_ping_redis(settings))
 

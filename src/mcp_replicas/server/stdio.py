@@ -11,7 +11,7 @@ from mcp.server.stdio import stdio_server
 from .. import hosts
 from ..outcomes import OutcomeUnknown, Unavailable
 from ..state import current
-from ..state.memory import MemoryBackend
+from ..state.backend import MemoryBackend
 from .app_spec import AppSpec
 
 

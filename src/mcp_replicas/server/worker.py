@@ -1,11 +1,14 @@
-"""Builds the parts of one worker process, hands each what it needs, and runs their background tasks."""
+"""One worker process: builds its parts, hands each what it needs, runs their background tasks, and drains them."""
 
 import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+import signal
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import count
+from typing import Any
 
 from mcp.shared.subscriptions import ServerEvent
 
@@ -30,6 +33,7 @@ from ..state.redis import RedisBackend, RedisState
 from ..transport.admission import Admission
 from ..transport.endpoint import Endpoint
 from ..transport.session_manager import SessionManager
+from ..transport.timers import spawn
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +52,7 @@ class Worker:
         self._executor = Executor()
         self._changes = Changes()
         self._sessions: SessionManager | None = None
+        self.memory_sessions: MemorySessions | None = None
         id = secrets.token_hex(8)
         names = (f"{id}.{number}" for number in count())
         if self._redis:
@@ -64,7 +69,8 @@ class Worker:
                 self._sessions = SessionManager(settings, store, RedisSignals(id, redis, subscriber), names)
         if settings.session_store == "memory":
             signals = Signals(id)
-            self._sessions = SessionManager(settings, MemorySessions(settings, signals), signals, names)
+            self.memory_sessions = MemorySessions(settings, signals)
+            self._sessions = SessionManager(settings, self.memory_sessions, signals, names)
         if server.bus and server.has_own_bus:  # it already spans the replicas
             server.bus.subscribe(self._changes.deliver)
         elif server.bus:
@@ -102,16 +108,8 @@ class Worker:
     def is_draining(self) -> bool:
         return self._admission.is_draining
 
-    @property
-    def _memory_sessions(self) -> MemorySessions | None:
-        return self._sessions.store if self._sessions and isinstance(self._sessions.store, MemorySessions) else None
-
     async def drain(self) -> None:
-        await self._admission.drain(has_sessions_in_memory=bool(self._memory_sessions and self._memory_sessions.count))
-
-    async def close_memory_sessions(self) -> None:
-        if self._memory_sessions:
-            await self._memory_sessions.close()
+        await self._admission.drain(has_sessions_in_memory=bool(self.memory_sessions and self.memory_sessions.count))
 
     async def unready_reason(self) -> str | None:
         """Why this worker should get no traffic, if it should not."""
@@ -160,3 +158,34 @@ async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
         except Exception:
             logger.exception("A background task failed")
         await asyncio.sleep(interval)
+
+
+@contextlib.contextmanager
+def drain_before_exit(worker: Worker, grace: float, on_drained: Callable[[float], None]) -> Iterator[None]:
+    """Takes SIGTERM and SIGINT before the ASGI server does, and passes them on once the worker has drained.
+
+    uvicorn waits for open streams to end before it tells the app of a shutdown, and only the app can end them.
+    `on_drained` is given the seconds that are left of the grace, just before the ASGI server gets the signal.
+    """
+    loop = asyncio.get_running_loop()
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
+
+    async def drain_then_exit(number: int) -> None:
+        # gunicorn repeats SIGTERM, but a second Ctrl-C means now.
+        if not worker.is_draining:
+            deadline = loop.time() + grace
+            await worker.drain()
+            on_drained(deadline - loop.time())
+        elif number == signal.SIGTERM:
+            return
+        signal.signal(number, handlers[number])
+        signal.raise_signal(number)
+
+    for number in numbers:
+        signal.signal(number, lambda number, _: loop.call_soon_threadsafe(lambda: spawn(drain_then_exit(number))))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, handlers[number])

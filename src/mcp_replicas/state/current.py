@@ -12,8 +12,7 @@ from ..execution.attempt import current_attempt
 from ..execution.untracked import UntrackedWrites, as_untracked
 from ..redis.client import RedisClient
 from ..settings import Settings
-from .backend import Backend
-from .memory import MemoryBackend
+from .backend import Backend, MemoryBackend
 from .redis import RedisBackend, RedisState
 
 _T = TypeVar("_T")

@@ -46,8 +46,7 @@ class RunningCall(Protocol):
 
 
 def try_later(attempt: Attempt, status: int, cause: str, seconds: int = 1) -> Refusal:
-    error = attempt.verdict_on(Unavailable(cause))
-    return Refusal(status, error.message, code=error.code, data=error.data, headers=[(b"retry-after", b"%d" % seconds)])
+    return Refusal(status, attempt.verdict_on(Unavailable(cause)).error, headers=[(b"retry-after", b"%d" % seconds)])
 
 
 class Admission:

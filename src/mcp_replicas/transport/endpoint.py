@@ -1,5 +1,7 @@
 """The MCP endpoint: sorts a request by its HTTP method and by the kind of its message."""
 
+from dataclasses import dataclass
+
 from mcp.server.runner import ServerRunner, modern_on_notify
 from mcp.shared.inbound import unsupported_protocol_version_rejection
 from mcp.shared.jsonrpc_dispatcher import cancelled_request_id_from_params
@@ -29,6 +31,7 @@ from .timers import SlowCallTimer
 MAX_CANCELLED_ID_LENGTH = 1024
 
 
+@dataclass(eq=False)
 class Endpoint:
     """This is the ASGI app that takes the place of the SDK's own at /mcp, inside the server's auth and middleware.
 
@@ -36,30 +39,23 @@ class Endpoint:
     that has none.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        server: HostedServer,
-        executor: Executor,
-        admission: Admission,
-        sessions: SessionManager | None,
-        changes: Changes,
-    ) -> None:
-        self._settings = settings
-        self._session_store = settings.session_store
-        self._server = server
-        self._executor = executor
-        self._admission = admission
-        self._sessions = sessions
-        self._changes = changes
-        self._slow_calls = SlowCallTimer(settings.heartbeat)
-        self._metrics = CallMetrics(server.has_method, server.has_tool)
+    settings: Settings
+    server: HostedServer
+    executor: Executor
+    admission: Admission
+    sessions: SessionManager | None
+    changes: Changes
+
+    def __post_init__(self) -> None:
+        self._session_store = self.settings.session_store
+        self._slow_calls = SlowCallTimer(self.settings.heartbeat)
+        self._metrics = CallMetrics(self.server.has_method, self.server.has_tool)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        principal = self._server.principal() if "user" in scope else None
+        principal = self.server.principal() if "user" in scope else None
         request = HttpRequest(scope, receive, send, principal, self._session_store)
-        sessions = self._sessions if request.uses_sessions else None
-        if self._admission.should_hand_back(request):
+        sessions = self.sessions if request.uses_sessions else None
+        if self.admission.should_hand_back(request):
             raise try_later(request.attempt, 503, "this replica has lost Redis")
         try:
             if scope["method"] == "POST":
@@ -74,9 +70,8 @@ class Endpoint:
         except Unavailable as cause:
             # Redis may have acted on a message all the same, so not 503, which tells nginx that nothing ran.
             # On 502 nginx tries another replica, and on 500 it does not.
-            status = 502 if self._admission.should_hand_back(request) else 500
-            error = OutcomeUnknown(cause.cause)
-            raise Refusal(status, error.message, code=error.code, data=error.data) from None
+            status = 502 if self.admission.should_hand_back(request) else 500
+            raise Refusal(status, OutcomeUnknown(cause.cause).error) from None
 
     async def _post(self, request: HttpRequest, sessions: SessionManager | None) -> None:
         if request.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
@@ -85,17 +80,17 @@ class Endpoint:
             raise Refusal(406, "Not Acceptable: Accept must allow application/json or text/event-stream")
         message = jsonrpc.parse(await request.read_body(), request.is_modern)
         if isinstance(message, JSONRPCRequest):
-            parts = self._server, self._executor, self._admission, sessions, self._slow_calls, self._metrics
+            parts = self.server, self.executor, self.admission, sessions, self._slow_calls, self._metrics
             try:
                 if request.is_modern and message.method == "subscriptions/listen":
-                    await ListenExchange(request, message, *parts).listen_to(self._changes)
+                    await ListenExchange(request, message, *parts).listen_to(self.changes)
                 else:
                     await Exchange(request, message, *parts).serve()
             except Refusal as refusal:
                 refusal.request_id = message.id
                 raise
         elif isinstance(message, JSONRPCNotification):
-            await self._admission.check_rate(request.attempt, "others")
+            await self.admission.check_rate(request.attempt, "others")
             token = current_attempt.set(request.attempt)
             try:
                 if request.is_modern:
@@ -115,7 +110,7 @@ class Endpoint:
         await respond(request.send, 202)
         # A gateway may have let this in because of the method in the header.
         if all(method == message.method for method in request.for_handler().headers.getlist("mcp-method")):
-            on_notify = modern_on_notify(self._server.kernel, self._server.lifespan_state, version)
+            on_notify = modern_on_notify(self.server.kernel, self.server.lifespan_state, version)
             await on_notify(Channel(request), message.method, message.params)
 
     async def _legacy_notification(
@@ -135,7 +130,7 @@ class Endpoint:
             connection = channel.connect(request.sessionless_client)
         await respond(request.send, 202)
         try:
-            runner = ServerRunner(self._server.kernel, connection, self._server.lifespan_state)
+            runner = ServerRunner(self.server.kernel, connection, self.server.lifespan_state)
             await runner.on_notify(channel, message.method, message.params)
         finally:
             await channel.release(connection)
@@ -150,33 +145,31 @@ class Endpoint:
                 session = await sessions.find(request)
                 was_awaited = await sessions.server_requests.route_answer(session.id, message)
         except Refusal:
-            await self._admission.check_rate(request.attempt, "others")
+            await self.admission.check_rate(request.attempt, "others")
             raise
         if not was_awaited:
-            await self._admission.check_rate(request.attempt, "others")
+            await self.admission.check_rate(request.attempt, "others")
         await respond(request.send, 202)
 
     async def _get(self, request: HttpRequest, sessions: SessionManager) -> None:
         if not request.accepts.sse:
             raise Refusal(406, "Not Acceptable: a GET stream needs Accept: text/event-stream")
-        self._admission.check_room_for_stream(request.attempt)
-        await self._admission.check_rate(request.attempt, "others")
+        self.admission.check_room_for_stream(request.attempt)
+        await self.admission.check_rate(request.attempt, "others")
         session = await sessions.find(request)
         last_event_id = request.header(b"last-event-id") or ""
         in_call, in_standalone = call.EVENT_ID.fullmatch(last_event_id), standalone.EVENT_ID.fullmatch(last_event_id)
         stream: StreamReader
         if in_call:
-            stream = call.ResumedCallStream(request, self._settings, sessions, session, in_call)
+            stream = call.ResumedCallStream(request, sessions, session, in_call)
         elif in_standalone or not last_event_id:
-            stream = standalone.StandaloneStream(
-                request, self._settings, sessions, session, self._changes, in_standalone
-            )
+            stream = standalone.StandaloneStream(request, sessions, session, self.changes, in_standalone)
         else:
             raise Refusal(400, "Last-Event-ID is not the id of an event from this server")
-        await stream.serve(self._admission)
+        await stream.serve(self.admission)
 
     async def _delete(self, request: HttpRequest, sessions: SessionManager) -> None:
-        await self._admission.check_rate(request.attempt, "others")
+        await self.admission.check_rate(request.attempt, "others")
         session = await sessions.find(request)
         await sessions.store.delete(session.id)
         await respond(request.send, 200)

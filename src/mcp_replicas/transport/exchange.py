@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+from dataclasses import dataclass
 from time import monotonic
 
 import anyio
@@ -43,6 +44,7 @@ def _cancel_scope_class() -> type[anyio.CancelScope]:
     return type(anyio.CancelScope())
 
 
+@dataclass(eq=False)
 class Exchange:
     """An exchange admits a request, finds its client, has the executor run it in the kernel, and sends one answer.
 
@@ -50,34 +52,26 @@ class Exchange:
     come back for the rest, so there the handler runs on. `sessions` is None unless the request uses sessions.
     """
 
+    request: HttpRequest
+    message: JSONRPCRequest
+    server: HostedServer
+    executor: Executor
+    admission: Admission
+    sessions: SessionManager | None
+    slow_calls: SlowCallTimer
+    call_metrics: metrics.CallMetrics
+
     _route: InboundModernRoute | None = None  # the SDK's reading of a modern request
     _heartbeat: Heartbeat | None = None
     _session_check: "asyncio.Task[None] | None" = None
     _early_answer: "asyncio.Task[None] | None" = None
 
-    def __init__(
-        self,
-        request: HttpRequest,
-        message: JSONRPCRequest,
-        server: HostedServer,
-        executor: Executor,
-        admission: Admission,
-        sessions: SessionManager | None,
-        slow_calls: SlowCallTimer,
-        call_metrics: metrics.CallMetrics,
-    ) -> None:
+    def __post_init__(self) -> None:
+        request, message = self.request, self.message
         self.request_id = message.id
         self.caller = request.attempt.caller
         self.arrived_at = monotonic()
         self.born_at = request.attempt.born_at
-        self._request = request
-        self._message = message
-        self._server = server
-        self._executor = executor
-        self._admission = admission
-        self._sessions = sessions
-        self._slow_calls = slow_calls
-        self._call_metrics = call_metrics
         self._params = message.params or {}
         name = self._params.get("name") if message.method == "tools/call" else None
         self._tool = name if isinstance(name, str) else ""
@@ -87,17 +81,17 @@ class Exchange:
 
     async def serve(self) -> None:
         """Raises `Refusal` only before anything has been sent."""
-        self._admission.admit_call(self, self._request)
+        self.admission.admit_call(self, self.request)
         try:
             await self._serve()
         finally:
-            self._admission.release_call(self)
+            self.admission.release_call(self)
 
     async def _serve(self) -> None:
-        if self._request.is_modern:
-            self._route, self._client = modern.classify(self._request, self._message, self._server)
-        self._slow_calls.add(self)
-        attempt_token, channel_token = current_attempt.set(self._request.attempt), current_channel.set(self._channel)
+        if self.request.is_modern:
+            self._route, self._client = modern.classify(self.request, self.message, self.server)
+        self.slow_calls.add(self)
+        attempt_token, channel_token = current_attempt.set(self.request.attempt), current_channel.set(self._channel)
         outcome = None
         try:
             with self._cancel_scope:
@@ -114,39 +108,39 @@ class Exchange:
             current_channel.reset(channel_token)
             self._clean_up()
             kind = outcome.kind if outcome else "cancelled"
-            self._call_metrics.record(self._message.method, self._tool, kind, monotonic() - self.arrived_at)
+            self.call_metrics.record(self.message.method, self._tool, kind, monotonic() - self.arrived_at)
 
     async def _execute(self) -> Outcome:
-        request, server = self._request, self._server
-        if not self._admission.ready.is_set():
-            await self._admission.wait_until_ready()
-        await self._admission.check_rate(request.attempt, "requests")
+        request, server = self.request, self.server
+        if not self.admission.ready.is_set():
+            await self.admission.wait_until_ready()
+        await self.admission.check_rate(request.attempt, "requests")
         if self._route:
             if self._tool and modern.may_declare_headers(server, self._tool):
-                await modern.check_param_headers(request, self._message, self._route, server)
+                await modern.check_param_headers(request, self.message, self._route, server)
             connection = self._channel.connect(self._client)
-        elif self._sessions:
-            connection = await self._join_session(self._sessions)
+        elif self.sessions:
+            connection = await self._join_session(self.sessions)
         else:
             connection = self._channel.connect(request.sessionless_client)
         key = self._idempotency_key()
-        return await self._executor.run(request.attempt, self._policy(key), lambda: self._dispatch(connection), key)
+        return await self.executor.run(request.attempt, self._policy(key), lambda: self._dispatch(connection), key)
 
     async def _join_session(self, sessions: SessionManager) -> LightConnection:
-        if self._message.method == "initialize":
+        if self.message.method == "initialize":
             if self._response.has_begun:
                 raise Unavailable("Redis was too slow to start a session")
             id = lifecycle.new_session_id()
             self._response.headers = sessions.headers_for(id)  # now, since a heartbeat may send them
-            return self._channel.connect_in(sessions, await lifecycle.begin(sessions, self._request, id, self._params))
-        session = await sessions.find(self._request)
+            return self._channel.connect_in(sessions, await lifecycle.begin(sessions, self.request, id, self._params))
+        session = await sessions.find(self.request)
         self._response.headers = sessions.headers_for(session.id)
         connection = self._channel.connect_in(sessions, session)
         await sessions.cancellations.add(session.id, self)
         return connection
 
     def _idempotency_key(self) -> IdempotencyKey | None:
-        request, server, method = self._request, self._server, self._message.method
+        request, server, method = self.request, self.server, self.message.method
         text = request.header(b"idempotency-key")
         if text is None or method in _METHODS_WITHOUT_EFFECTS:
             return None
@@ -156,19 +150,19 @@ class Exchange:
         )
 
     def _policy(self, key: IdempotencyKey | None) -> policy.Policy:
-        if self._message.method in _METHODS_WITHOUT_EFFECTS:
+        if self.message.method in _METHODS_WITHOUT_EFFECTS:
             return policy.WITHOUT_EFFECTS
-        if self._request.is_pinned and (key or self._request.attempt.is_from_balancer):
+        if self.request.is_pinned and (key or self.request.attempt.is_from_balancer):
             return policy.AT_MOST_ONCE  # the session's values are in memory, which keeps no journal
-        return policy.REPLAYABLE if self._tool and self._server.may_rerun(self._tool) else policy.AT_MOST_ONCE
+        return policy.REPLAYABLE if self._tool and self.server.may_rerun(self._tool) else policy.AT_MOST_ONCE
 
     async def _dispatch(self, connection: LightConnection) -> Outcome:
         """Runs the request in the SDK's kernel."""
-        channel, method, params = self._channel, self._message.method, self._message.params
-        runner = ServerRunner(self._server.kernel, connection, self._server.lifespan_state)
+        channel, method, params = self._channel, self.message.method, self.message.params
+        runner = ServerRunner(self.server.kernel, connection, self.server.lifespan_state)
         try:
-            if self._sessions and method in lifecycle.METHODS:
-                result = await lifecycle.run(self._sessions.store, runner, channel, method, params)
+            if self.sessions and method in lifecycle.METHODS:
+                result = await lifecycle.run(self.sessions.store, runner, channel, method, params)
             else:
                 result = await sdk.on_request(runner, channel, method, params)
             return Outcome("tool_error" if result.get("isError") is True else "ok", 200, jsonrpc.result_member(result))
@@ -178,32 +172,32 @@ class Exchange:
             await channel.release(connection)
 
     def _outcome_of(self, cause: Exception) -> Outcome:
-        attempt = self._request.attempt
+        attempt = self.request.attempt
         if isinstance(cause, Refusal):
             self._response.headers = cause.headers
             if attempt.was_tried:
                 cause.error.data = cause.error.data or {"outcome": "unknown"}
             metrics.refusals.labels(cause.status).inc()
             return Outcome("error", cause.status, jsonrpc.error_member(cause.error))
-        if self._message.method == "initialize":
+        if self.message.method == "initialize":
             self._response.headers = ()  # there is no session to name
         error = handler_exception_to_error_data(attempt.verdict_on(cause) if isinstance(cause, Unavailable) else cause)
         if error is None:
             logger.error("A handler raised", exc_info=cause)
             error = ErrorData(code=INTERNAL_ERROR, message="Internal server error")
-        status = modern.status_of(error, self._message, self._route) if self._route else 200
+        status = modern.status_of(error, self.message, self._route) if self._route else 200
         if error.code == OUTCOME_UNKNOWN:
             return Outcome("unknown", status, jsonrpc.error_member(error))
         return Outcome("unavailable" if error.code == UNAVAILABLE else "error", status, jsonrpc.error_member(error))
 
     def _clean_up(self) -> None:
         self._channel.close()
-        self._slow_calls.discard(self)
+        self.slow_calls.discard(self)
         if self._heartbeat:
             self._heartbeat.stop()
             self._heartbeat = None
-        if self._sessions and self._channel.session:
-            self._sessions.cancellations.remove(self._channel.session.id, self)
+        if self.sessions and self._channel.session:
+            self.sessions.cancellations.remove(self._channel.session.id, self)
 
     # The rest happens beside the handler: stopping it, and the heartbeats of a slow call.
 
@@ -221,34 +215,34 @@ class Exchange:
             self._early_answer = spawn(self._channel.answer(status, member))
 
     def _cancel_handler(self) -> None:
-        self._request.attempt.cancel()
+        self.request.attempt.cancel()
         self._cancel_scope.cancel()
         self._channel.cancel_requested.set()
 
     def start_heartbeat(self, interval: float) -> None:
-        self._heartbeat = DisconnectWatcher(interval, self._on_beat, self._request.receive, self._on_disconnect)
+        self._heartbeat = DisconnectWatcher(interval, self._on_beat, self.request.receive, self._on_disconnect)
 
     def _on_disconnect(self) -> None:
         was_open, self._response.is_open = self._response.is_open, False
-        if was_open and self._request.is_modern:
+        if was_open and self.request.is_modern:
             self._cancel_handler()
 
     def _on_beat(self) -> None:
-        attempt = self._request.attempt
-        if not self._response.has_begun and self._admission.should_hand_back(self._request) and attempt.could_move:
+        attempt = self.request.attempt
+        if not self._response.has_begun and self.admission.should_hand_back(self.request) and attempt.could_move:
             # A heartbeat would tie the call to this replica. To nginx, 503 means that nothing ran, and 502 that
             # something may have.
             error = attempt.verdict_on(Unavailable("this replica has lost Redis"))
             self._stop_and_answer(502 if attempt.has_started else 503, jsonrpc.error_member(error.error))
             return
         if self.is_unattended:
-            self._admission.note_unattended(self)
+            self.admission.note_unattended(self)
         spawn(self._channel.heartbeat())
         if self._channel.session and (self._session_check is None or self._session_check.done()):
             self._session_check = spawn(self._check_session(self._channel.session.id))
 
     async def _check_session(self, id: str) -> None:
         """A slow call keeps its session alive, unless its client has left."""
-        assert self._sessions is not None
+        assert self.sessions is not None
         with contextlib.suppress(Unavailable):
-            await self._sessions.check_alive(id, self._request.principal, is_activity=not self.is_unattended)
+            await self.sessions.check_alive(id, self.request.principal, is_activity=not self.is_unattended)

@@ -5,17 +5,10 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+import mcp_types as types
 from mcp.server import NotificationOptions
 from mcp.server.runner import ServerRunner
 from mcp.shared.exceptions import MCPError
-from mcp_types import (
-    INVALID_PARAMS,
-    EmptyResult,
-    RequestParams,
-    SetLevelRequestParams,
-    SubscribeRequestParams,
-    UnsubscribeRequestParams,
-)
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
 from ..hosts import sdk
@@ -32,10 +25,10 @@ from .session_manager import SessionManager
 MAX_HANDSHAKE_BYTES = 64 * 2**10
 _NO_ROOM = "there is no room in this caller's share of sessions (MCP_REPLICAS_MAX_SESSIONS)"
 
-_KEPT_IN_SESSION: dict[str, type[RequestParams]] = {
-    "logging/setLevel": SetLevelRequestParams,
-    "resources/subscribe": SubscribeRequestParams,
-    "resources/unsubscribe": UnsubscribeRequestParams,
+_KEPT_IN_SESSION: dict[str, type[types.RequestParams]] = {
+    "logging/setLevel": types.SetLevelRequestParams,
+    "resources/subscribe": types.SubscribeRequestParams,
+    "resources/unsubscribe": types.UnsubscribeRequestParams,
 }
 METHODS = frozenset({"initialize", *_KEPT_IN_SESSION})
 
@@ -43,8 +36,8 @@ METHODS = frozenset({"initialize", *_KEPT_IN_SESSION})
 def install_handlers(server: HostedServer) -> None:
     """Adds empty handlers, so that the kernel validates and advertises these methods. `run` does what they ask for."""
 
-    async def accept(*_: Any) -> EmptyResult:
-        return EmptyResult()
+    async def accept(*_: Any) -> types.EmptyResult:
+        return types.EmptyResult()
 
     for method, params_type in _KEPT_IN_SESSION.items():
         if server.kernel.get_request_handler(method) is None and (server.bus or method == "logging/setLevel"):
@@ -97,13 +90,13 @@ async def run(
 
 async def _update_session(store: Sessions, id: str, method: str, params: Mapping[str, Any]) -> None:
     request = _KEPT_IN_SESSION[method].model_validate(params)
-    if isinstance(request, SetLevelRequestParams):
+    if isinstance(request, types.SetLevelRequestParams):
         await store.set_log_level(id, request.level)
         return
     if len(params["uri"]) > MAX_URI_LENGTH:
-        raise MCPError(INVALID_PARAMS, f"A subscribed URI may have at most {MAX_URI_LENGTH} characters")
+        raise MCPError(types.INVALID_PARAMS, f"A subscribed URI may have at most {MAX_URI_LENGTH} characters")
     refusal = await store.set_subscribed(id, params["uri"], method == "resources/subscribe")
     if refusal is SubscriptionRefusal.NO_ROOM:
         raise Unavailable(_NO_ROOM)
     if refusal is SubscriptionRefusal.TOO_MANY:
-        raise MCPError(INVALID_PARAMS, f"A session may have at most {MAX_SUBSCRIPTIONS} subscriptions")
+        raise MCPError(types.INVALID_PARAMS, f"A session may have at most {MAX_SUBSCRIPTIONS} subscriptions")

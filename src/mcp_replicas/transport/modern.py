@@ -3,25 +3,9 @@
 import functools
 from typing import Any
 
+import mcp_types as types
 from mcp.server.connection import Connection
-from mcp.shared.inbound import (
-    ERROR_CODE_HTTP_STATUS,
-    NAME_BEARING_METHODS,
-    X_MCP_HEADER_KEY,
-    InboundLadderRejection,
-    InboundModernRoute,
-    classify_inbound_request,
-    find_duplicated_routing_header,
-)
-from mcp_types import (
-    CLIENT_CAPABILITIES_META_KEY,
-    CLIENT_INFO_META_KEY,
-    HEADER_MISMATCH,
-    PROTOCOL_VERSION_META_KEY,
-    ErrorData,
-    JSONRPCError,
-    JSONRPCRequest,
-)
+from mcp.shared import inbound
 from pydantic_core import from_json, to_json
 
 from ..hosts import sdk
@@ -31,7 +15,7 @@ from .jsonrpc import Refusal
 from .request import HttpRequest
 
 _ROUTING = ("mcp-protocol-version", "mcp-method", "mcp-name")
-_ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
+_ENVELOPE = (types.PROTOCOL_VERSION_META_KEY, types.CLIENT_CAPABILITIES_META_KEY, types.CLIENT_INFO_META_KEY)
 _MAX_SCHEMAS = 10_000
 
 # By id; holding the schema keeps its id from being reused.
@@ -39,15 +23,16 @@ _schemas_without_headers: dict[int, Any] = {}
 
 
 def classify(
-    request: HttpRequest, message: JSONRPCRequest, server: HostedServer
-) -> tuple[InboundModernRoute, ClientDetails]:
+    request: HttpRequest, message: types.JSONRPCRequest, server: HostedServer
+) -> tuple[inbound.InboundModernRoute, ClientDetails]:
     """Runs the SDK's checks, and raises `Refusal`. Most requests agree in all that those read, so there is a cache."""
     headers, params = request.headers, message.params or {}
     if len(headers) != len(request.scope["headers"]):  # some header is repeated
-        name = find_duplicated_routing_header(request.for_handler().headers.items())
+        name = inbound.find_duplicated_routing_header(request.for_handler().headers.items())
         if name:
-            raise Refusal(400, f"{name} header appears more than once", code=HEADER_MISMATCH)
-    name_param = NAME_BEARING_METHODS.get(message.method)
+            error = types.ErrorData(code=types.HEADER_MISMATCH, message=f"{name} header appears more than once")
+            raise Refusal(400, error)
+    name_param = inbound.NAME_BEARING_METHODS.get(message.method)
     if name_param is None and (declared := server.kernel.get_method(message.method)):
         name_param = declared.name_param
     meta = params.get("_meta")
@@ -58,15 +43,15 @@ def classify(
 
 
 @functools.lru_cache(maxsize=1024)
-def _classify(checked_parts: bytes, *headers: bytes | None) -> tuple[InboundModernRoute, ClientDetails]:
+def _classify(checked_parts: bytes, *headers: bytes | None) -> tuple[inbound.InboundModernRoute, ClientDetails]:
     method, name_param, name, envelope = from_json(checked_parts)
     present = {key: value.decode("latin-1") for key, value in zip(_ROUTING, headers, strict=True) if value is not None}
-    route = classify_inbound_request(
+    route = inbound.classify_inbound_request(
         {"method": method, "params": {name_param: name, "_meta": envelope}},
         headers=present,
         name_param=name_param,
     )
-    if isinstance(route, InboundLadderRejection):
+    if isinstance(route, inbound.InboundLadderRejection):
         raise Refusal.of(route)
     parsed = Connection.from_envelope(route.protocol_version, route.client_info, route.client_capabilities)
     return route, ClientDetails(parsed.protocol_version, parsed.client_params, parsed.client_capabilities)
@@ -81,7 +66,7 @@ def may_declare_headers(server: HostedServer, tool: str) -> bool:
         return True  # the SDK's check logs it
     if id(schema) in _schemas_without_headers:
         return False
-    if schema is None or X_MCP_HEADER_KEY in repr(schema):
+    if schema is None or inbound.X_MCP_HEADER_KEY in repr(schema):
         return True
     if len(_schemas_without_headers) >= _MAX_SCHEMAS:
         _schemas_without_headers.clear()
@@ -90,7 +75,7 @@ def may_declare_headers(server: HostedServer, tool: str) -> bool:
 
 
 async def check_param_headers(
-    request: HttpRequest, message: JSONRPCRequest, route: InboundModernRoute, server: HostedServer
+    request: HttpRequest, message: types.JSONRPCRequest, route: inbound.InboundModernRoute, server: HostedServer
 ) -> None:
     rejection = await sdk.param_header_rejection(
         server.kernel, request.for_handler(), message, route, server.lifespan_state
@@ -99,7 +84,9 @@ async def check_param_headers(
         raise Refusal.of(rejection)
 
 
-def status_of(error: ErrorData, message: JSONRPCRequest, route: InboundModernRoute) -> int:
+def status_of(error: types.ErrorData, message: types.JSONRPCRequest, route: inbound.InboundModernRoute) -> int:
     """A handler's own error has status 200, and one of the protocol has the status that goes with its code."""
-    is_from_handler = sdk.is_handler_error(JSONRPCError(jsonrpc="2.0", id=message.id, error=error), message, route)
-    return 200 if is_from_handler else ERROR_CODE_HTTP_STATUS.get(error.code, 200)
+    is_from_handler = sdk.is_handler_error(
+        types.JSONRPCError(jsonrpc="2.0", id=message.id, error=error), message, route
+    )
+    return 200 if is_from_handler else inbound.ERROR_CODE_HTTP_STATUS.get(error.code, 200)

@@ -52,21 +52,6 @@ class HttpRequest:
     session in this process's memory, so that no other replica could serve it.
     """
 
-    __slots__ = (
-        "accepts",
-        "attempt",
-        "body",
-        "headers",
-        "is_modern",
-        "is_pinned",
-        "principal",
-        "receive",
-        "scope",
-        "send",
-        "uses_sessions",
-        "version",
-    )
-
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, principal: str | None, session_store: str | None
     ) -> None:

@@ -7,16 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import anyio
+import mcp_types as types
 from mcp.shared.dispatcher import CallOptions, ProgressFnT
 from mcp.shared.exceptions import MCPError, RequestTimeoutError
-from mcp_types import (
-    INTERNAL_ERROR,
-    REQUEST_TIMEOUT,
-    ErrorData,
-    JSONRPCError,
-    JSONRPCResponse,
-    ProgressNotificationParams,
-)
 
 from ..hosts import sdk
 from ..outcomes import Unavailable
@@ -70,23 +63,24 @@ class ServerRequests:
                 with anyio.move_on_after(options.get("timeout")):
                     message = await answer
                 if answer.cancelled():
-                    raise RequestTimeoutError(REQUEST_TIMEOUT, f"Request {method!r} timed out")
-                span.response = outcome = ErrorData(**message["error"]) if "error" in message else message["result"]
+                    raise RequestTimeoutError(types.REQUEST_TIMEOUT, f"Request {method!r} timed out")
+                outcome = types.ErrorData(**message["error"]) if "error" in message else message["result"]
+                span.response = outcome
         finally:
             del self._open[session_id, id]
             self._store.close_server_request(session_id, id)
             if answer.cancelled() and options.get("cancel_on_abandon", True):
                 with anyio.move_on_after(1, shield=True):
                     await emit(jsonrpc.outgoing("notifications/cancelled", {"requestId": id}))
-        if isinstance(outcome, ErrorData):
+        if isinstance(outcome, types.ErrorData):
             raise MCPError.from_error_data(outcome)
         return dict(outcome)
 
-    async def route_answer(self, session_id: str, message: JSONRPCResponse | JSONRPCError) -> bool:
+    async def route_answer(self, session_id: str, message: types.JSONRPCResponse | types.JSONRPCError) -> bool:
         """Returns whether a request was waiting for it."""
         delivery = await self._route("answer", session_id, message.id, message.model_dump())
         if delivery is Delivery.NO_ROOM:  # clients do not send an answer again, so the handler must not go on waiting
-            error = {"code": INTERNAL_ERROR, "message": f"The client's answer was dropped, since {_NO_ROOM}"}
+            error = {"code": types.INTERNAL_ERROR, "message": f"The client's answer was dropped, since {_NO_ROOM}"}
             await self._route("answer", session_id, message.id, {"id": message.id, "error": error})
         return delivery is not Delivery.UNASKED
 
@@ -112,9 +106,9 @@ class ServerRequests:
         _, on_progress = self._open.get((session_id, params["progressToken"]), (None, None))
         if on_progress:
             with contextlib.suppress(ValueError):
-                report = ProgressNotificationParams.model_validate(params)
+                report = types.ProgressNotificationParams.model_validate(params)
                 spawn(_report(on_progress, report))
 
 
-async def _report(on_progress: ProgressFnT, report: ProgressNotificationParams) -> None:
+async def _report(on_progress: ProgressFnT, report: types.ProgressNotificationParams) -> None:
     await on_progress(report.progress, report.total, report.message)

@@ -30,6 +30,7 @@ class SessionManager:
     """
 
     def __init__(self, settings: Settings, store: Sessions, signals: Signals, names: Iterator[str]) -> None:
+        self.settings = settings
         self.store = store
         self.signals = signals
         self.names = names

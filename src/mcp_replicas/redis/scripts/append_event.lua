@@ -1,7 +1,7 @@
 -- Adds an event to the log of one of a session's streams, once, and wakes the stream's reader.
 --
 -- A call's result counts against the quota 'results', and every other event against 'events'. A caller that has no
--- room loses its own oldest logs. If that is not enough, the event is dropped. memory_logs.py does the same in memory.
+-- room loses its own oldest logs. If that is not enough, the event is dropped. `MemoryLogs` does the same in memory.
 --
 -- KEYS[1]  the session's hash
 -- ARGV     id, command_id, stream

@@ -13,7 +13,6 @@ from pydantic_core import from_json, to_json
 from ...execution.claims import ORPHAN_GRACE
 from ...outcomes import OutcomeUnknown
 from ...sessions.session import ENTRY_OVERHEAD, Event, Session
-from ...settings import Settings
 from .. import jsonrpc
 from ..request import HttpRequest
 from ..response import priming_event, sse_event
@@ -59,14 +58,9 @@ class ResumedCallStream(StreamReader):
     """This sends the rest of a call's stream from its log. If no result will come, it sends "outcome unknown"."""
 
     def __init__(
-        self,
-        request: HttpRequest,
-        settings: Settings,
-        sessions: SessionManager,
-        session: Session,
-        last_event: re.Match[str],
+        self, request: HttpRequest, sessions: SessionManager, session: Session, last_event: re.Match[str]
     ) -> None:
-        super().__init__(request, settings, sessions, session, last_event["stream"])
+        super().__init__(request, sessions, session, last_event["stream"])
         self._last_event = last_event
         self._offset = int(last_event["offset"])
 

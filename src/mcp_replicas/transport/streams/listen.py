@@ -3,15 +3,10 @@
 import asyncio
 from typing import Any
 
+import mcp_types as types
 from mcp.server.context import ServerRequestContext
 from mcp.server.subscriptions import SubscriptionBus
 from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY, ServerEvent, event_matches, event_to_notification
-from mcp_types import (
-    SubscriptionsAcknowledgedNotification,
-    SubscriptionsAcknowledgedNotificationParams,
-    SubscriptionsListenRequestParams,
-    SubscriptionsListenResult,
-)
 from starlette.requests import Request
 
 from ...execution import policy
@@ -27,15 +22,15 @@ class ListenExchange(Exchange):
     """This exchange stays open, so it counts as a stream and not as a call. It ends if its worker misses a change."""
 
     async def listen_to(self, changes: Changes) -> None:
-        if not self._request.accepts.sse:
+        if not self.request.accepts.sse:
             raise jsonrpc.Refusal(406, "subscriptions/listen needs Accept: text/event-stream")
-        self._admission.check_room_for_stream(self._request.attempt)
-        self._admission.streams.add(self)
+        self.admission.check_room_for_stream(self.request.attempt)
+        self.admission.streams.add(self)
         changes.listeners.add(self)
         try:
             await self._serve()
         finally:
-            self._admission.streams.remove(self)
+            self.admission.streams.remove(self)
             changes.listeners.remove(self)
 
     def _policy(self, key: IdempotencyKey | None) -> policy.Policy:
@@ -44,11 +39,11 @@ class ListenExchange(Exchange):
     def start_heartbeat(self, interval: float) -> None:
         """There may be thousands, so each frees its request, and looks for a disconnect only at a heartbeat."""
         if self._response.has_begun:
-            self._request.body, self._request.headers = b"", {}
+            self.request.body, self.request.headers = b"", {}
         self._heartbeat = Heartbeat(interval, lambda: spawn(self._beat_unless_disconnected()))
 
     async def _beat_unless_disconnected(self) -> None:
-        if await Request(self._request.scope, self._request.receive).is_disconnected():
+        if await Request(self.request.scope, self.request.receive).is_disconnected():
             self._on_disconnect()
         else:
             await self._channel.heartbeat()
@@ -65,8 +60,8 @@ class ListenExchange(Exchange):
 
 
 async def handle_listen(
-    bus: SubscriptionBus, ctx: ServerRequestContext[Any, Any], params: SubscriptionsListenRequestParams
-) -> SubscriptionsListenResult:
+    bus: SubscriptionBus, ctx: ServerRequestContext[Any, Any], params: types.SubscriptionsListenRequestParams
+) -> types.SubscriptionsListenResult:
     """Takes the place of the SDK's default handler, which takes 1,024 streams at most, and 6 KiB more for each."""
     honored, meta = sdk.honored_subset(params.notifications), {SUBSCRIPTION_ID_META_KEY: ctx.request_id}
     uris = frozenset(honored.resource_subscriptions or ())
@@ -82,8 +77,8 @@ async def handle_listen(
     unsubscribe = bus.subscribe(on_change)
     try:
         await ctx.session.send_notification(
-            SubscriptionsAcknowledgedNotification(
-                params=SubscriptionsAcknowledgedNotificationParams(notifications=honored, _meta=meta)
+            types.SubscriptionsAcknowledgedNotification(
+                params=types.SubscriptionsAcknowledgedNotificationParams(notifications=honored, _meta=meta)
             ),
             ctx.request_id,
         )
@@ -91,7 +86,7 @@ async def handle_listen(
             await arrival
             changes, backlog, arrival = backlog, [], asyncio.get_running_loop().create_future()
             if len(changes) > MAX_BACKLOG:  # the reader is too slow: it must refetch
-                return SubscriptionsListenResult(_meta=meta)
+                return types.SubscriptionsListenResult(_meta=meta)
             for change in changes:
                 await ctx.session.send_notification(event_to_notification(change, meta), ctx.request_id)
     finally:

@@ -7,7 +7,6 @@ from time import monotonic
 
 from ...outcomes import Unavailable
 from ...sessions.session import LogTail, Session
-from ...settings import Settings
 from ..admission import Admission
 from ..request import HttpRequest
 from ..response import ResponseWriter
@@ -24,12 +23,9 @@ class StreamReader(abc.ABC):
     session, and it keeps the session alive until then.
     """
 
-    def __init__(
-        self, request: HttpRequest, settings: Settings, sessions: SessionManager, session: Session, stream: str
-    ) -> None:
+    def __init__(self, request: HttpRequest, sessions: SessionManager, session: Session, stream: str) -> None:
         self.caller = request.attempt.caller
         self._request = request
-        self._settings = settings
         self._sessions = sessions
         self._session = session
         self._stream = stream
@@ -46,7 +42,8 @@ class StreamReader(abc.ABC):
         admission.streams.add(self)
         self._sessions.add_reader(self._session.id, self._name, self)
         self._is_ending = admission.is_draining
-        watcher = DisconnectWatcher(self._settings.heartbeat, self._on_beat, self._request.receive, self._on_disconnect)
+        interval = self._sessions.settings.heartbeat
+        watcher = DisconnectWatcher(interval, self._on_beat, self._request.receive, self._on_disconnect)
         try:
             await self._follow()
         except Unavailable:
@@ -80,7 +77,7 @@ class StreamReader(abc.ABC):
             self.wake()
 
     def _is_keep_alive_due(self) -> bool:
-        return monotonic() - self._kept_alive_at > self._settings.session_idle / 4
+        return monotonic() - self._kept_alive_at > self._sessions.settings.session_idle / 4
 
     def _interrupt_sleep(self) -> None:
         if self._sleep and not self._sleep.done():

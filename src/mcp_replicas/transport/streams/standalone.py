@@ -16,7 +16,6 @@ from ...sessions.changes import (
     parse_position,
 )
 from ...sessions.session import ENTRY_OVERHEAD, STANDALONE, Session
-from ...settings import Settings
 from ..request import HttpRequest
 from ..response import priming_event, sse_event
 from ..session_manager import SessionManager
@@ -44,13 +43,12 @@ class StandaloneStream(StreamReader):
     def __init__(
         self,
         request: HttpRequest,
-        settings: Settings,
         sessions: SessionManager,
         session: Session,
         changes: Changes,
         last_event: re.Match[str] | None,
     ) -> None:
-        super().__init__(request, settings, sessions, session, STANDALONE)
+        super().__init__(request, sessions, session, STANDALONE)
         self._changes = changes
         self._last_event = last_event
 

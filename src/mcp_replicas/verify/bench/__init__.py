@@ -4,8 +4,7 @@ A *contender* is a server that is measured, and a *peer* is any contender but mc
 contenders on one kind of work, and a *suite* is a group of cases. One run of one contender gives a *sample*, which
 holds *figures* such as CPU per call.
 
-    benchmark        `main`, which runs the suites and writes the reports
-    suites           every case: a new one is a call of `bench.compare` there
+    suites           `main`, and every case: a new one is a call of `bench.compare` there
     comparison       runs one case, with the contenders taking turns
     contenders       the contenders, and the options that a case may give them
     apps/            the servers that their replicas run

@@ -7,20 +7,9 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import quantiles
 
+from . import requests
 from .generators import CONNECTIONS, LAST_ANSWER_SECONDS, load_at_fixed_rate, load_at_top_rate
-from .requests import (
-    INITIALIZE,
-    BenchRequest,
-    WrongAnswer,
-    call_and_confirm,
-    connect,
-    counter,
-    final_count_checked,
-    open_get_streams,
-    open_listen_streams,
-    open_sessions,
-    tool,
-)
+from .requests import BenchRequest, WrongAnswer, connect, counter, final_count_checked, tool
 from .results import MEAN, MEMORY, NGINX_CPU, P50, P99, RATE, REDIS_CPU, REPLICA_CPU, STACK_CPU, TIME, Sample
 from .running_stacks import ContenderStack
 
@@ -64,7 +53,9 @@ def repeating(request: BenchRequest, connections: int = CONNECTIONS) -> Preparat
 
 
 def counting_in_sessions(stack: ContenderStack) -> Measure:
-    return partial(top_rate, stack, [counter().legacy(session) for session in open_sessions(stack.port, CONNECTIONS)])
+    return partial(
+        top_rate, stack, [counter().legacy(session) for session in requests.open_sessions(stack.port, CONNECTIONS)]
+    )
 
 
 def among_idle_sessions(stack: ContenderStack) -> Measure:
@@ -75,7 +66,7 @@ def among_idle_sessions(stack: ContenderStack) -> Measure:
 def open_idle_sessions(stack: ContenderStack, *, room: int) -> int:
     """Does whole handshakes up to the contender's cap, less `room`. Returns how many."""
     wanted = (IDLE_SESSIONS if stack.contender.app == "ours" else IDLE_SESSIONS_OF_A_PEER) - room
-    opened, _ = load_at_top_rate(stack.port, [INITIALIZE], IDLE_SESSIONS_SECONDS, most=wanted)
+    opened, _ = load_at_top_rate(stack.port, [requests.INITIALIZE], IDLE_SESSIONS_SECONDS, most=wanted)
     if opened != wanted:
         raise WrongAnswer(f"only {opened:,} of {wanted:,} sessions were opened in {IDLE_SESSIONS_SECONDS} s")
     return opened
@@ -99,16 +90,19 @@ def latency(stack: ContenderStack, request: BenchRequest, rate: float, seconds: 
 
 def eliciting(stack: ContenderStack) -> Measure:
     """Legacy calls that ask a question, whose answer is a POST of its own that may reach any replica."""
-    calls = [counter("confirmed_counter").legacy(session) for session in open_sessions(stack.port, ELICITING_CALLERS)]
+    calls = [
+        counter("confirmed_counter").legacy(session)
+        for session in requests.open_sessions(stack.port, ELICITING_CALLERS)
+    ]
 
     def measure(seconds: float) -> Sample:
         crossed: list[bool] = []  # for each call, whether its answer reached another replica
 
         def keep_calling(call: BenchRequest, deadline: float) -> None:
             with connect(stack.port) as caller, connect(stack.port) as answerer:
-                crossed.append(call_and_confirm(call, caller, answerer))
+                crossed.append(requests.call_and_confirm(call, caller, answerer))
                 while time.monotonic() < deadline:
-                    crossed.append(call_and_confirm(call, caller, answerer))
+                    crossed.append(requests.call_and_confirm(call, caller, answerer))
 
         def work() -> tuple[int, float]:
             started = time.monotonic()
@@ -124,7 +118,7 @@ def eliciting(stack: ContenderStack) -> Measure:
 
 def fan_out(stack: ContenderStack) -> Measure:
     """Announces one change, and waits until the last listener has heard it."""
-    streams = open_listen_streams(stack.cleanup, stack.port, LISTENERS)
+    streams = requests.open_listen_streams(stack.cleanup, stack.port, LISTENERS)
 
     def announce() -> tuple[int, float]:
         with connect(stack.port) as connection:
@@ -151,21 +145,21 @@ def timed(work: Callable[[], object]) -> Sample:
 
 
 def idle_session_memory(stack: ContenderStack) -> Sample:
-    load_at_top_rate(stack.port, [INITIALIZE], LAST_ANSWER_SECONDS, most=UNCOUNTED)
+    load_at_top_rate(stack.port, [requests.INITIALIZE], LAST_ANSWER_SECONDS, most=UNCOUNTED)
     return _growth(stack, lambda: open_idle_sessions(stack, room=UNCOUNTED))
 
 
 def get_stream_memory(stack: ContenderStack) -> Sample:
-    sessions = open_sessions(stack.port, UNCOUNTED + STREAMS)
+    sessions = requests.open_sessions(stack.port, UNCOUNTED + STREAMS)
     with ExitStack() as cleanup:
-        open_get_streams(cleanup, stack.port, sessions[:UNCOUNTED])
-        return _growth_by_streams(stack, lambda: open_get_streams(cleanup, stack.port, sessions[UNCOUNTED:]))
+        requests.open_get_streams(cleanup, stack.port, sessions[:UNCOUNTED])
+        return _growth_by_streams(stack, lambda: requests.open_get_streams(cleanup, stack.port, sessions[UNCOUNTED:]))
 
 
 def listen_stream_memory(stack: ContenderStack) -> Sample:
     with ExitStack() as cleanup:
-        open_listen_streams(cleanup, stack.port, UNCOUNTED)
-        return _growth_by_streams(stack, lambda: len(open_listen_streams(cleanup, stack.port, STREAMS)))
+        requests.open_listen_streams(cleanup, stack.port, UNCOUNTED)
+        return _growth_by_streams(stack, lambda: len(requests.open_listen_streams(cleanup, stack.port, STREAMS)))
 
 
 def _growth(stack: ContenderStack, add: Callable[[], int]) -> Sample:

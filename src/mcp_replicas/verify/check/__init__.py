@@ -19,8 +19,7 @@ from ..client.target import Redactor, Target, public_url
 from .buffering import check_streams
 from .conclusions import CheckReport, Conclusion, skipped
 from .discovery import CLIENTS, Discovery, discover
-from .http_checks import check_accept, check_host, check_redirects, nothing_served
-from .protocol_checks import check_eras, check_sessions
+from .opening_checks import check_accept, check_eras, check_host, check_redirects, check_sessions, nothing_served
 from .state_checks import check_process_state, check_request_state
 from .tool_calls import Tool, call_in_turn
 from .tool_lists import Listing, check_tool_lists, list_tools

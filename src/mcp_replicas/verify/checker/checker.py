@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from .counter_rules import CounterRules
 from .findings import Finding, Verdict, Words, find, value
 from .history import CONFIRMED_ADD, COUNTER_ADDS, PLACE_ORDER, READ, SEND_ORDER, SESSION_ADD, STORED_ADD, Call, History
-from .order_rules import order_findings, unread_orders
-from .session_rules import shared_sessions, wrong_session_counts
+from .rules import CounterRules, order_findings, shared_sessions, unread_orders, wrong_session_counts
 
 
 def check(

@@ -1,6 +1,5 @@
 """Six experiments on real servers, which show how one MCP process and several differ.
 
-demo          `main`, which performs them and prints each with its lesson
-experiments   the experiments, listed in `EXPERIMENTS` at the end
+experiments   the experiments, listed in `EXPERIMENTS`, and `main`, which performs them
 servers       the servers that they start
 """

@@ -1,19 +1,21 @@
-"""Six experiments on where an MCP server's state lives. Each returns what it saw beside what it should see."""
+"""Six experiments on where an MCP server's state lives. `main` performs them, and prints each with its lesson."""
 
 import json
 import select
 import subprocess
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import httpx2
 from mcp.server import MCPServer
 
-from ...deploy.launcher import START_SECONDS
+from ...deploy.launcher import START_SECONDS, treat_sigterm_as_ctrl_c
 from ..checker.history import ADD, SESSION_ADD
-from ..client.answers import count_in, parse_object
+from ..client.answers import CallError, count_in, parse_object
 from ..client.blocking import TIMEOUT_SECONDS, McpClient
+from ..client.blocking_http import NotSent
 from ..client.protocol import LEGACY, POST_HEADERS, Conversation, Json
 from ..client.sse import SseParser
 from ..client.target import Target
@@ -165,3 +167,38 @@ EXPERIMENTS = [
         "A client must accept event streams and unwrap them. A load test that trusts HTTP 200 has checked nothing.",
     ),
 ]
+
+
+def main(experiments: Sequence[Experiment] = EXPERIMENTS) -> int:
+    """Return 1 if any observation differs from what its lesson rests on."""
+    treat_sigterm_as_ctrl_c()
+    surprises = 0
+    # They share nothing, and most of their time goes on starting and stopping servers.
+    with ThreadPoolExecutor() as pool:
+        futures = [pool.submit(experiment.perform) for experiment in experiments]
+        for number, (experiment, future) in enumerate(zip(experiments, futures, strict=True), 1):
+            print(f"{number}. {experiment.title}", flush=True)
+            if not narrate(future):
+                surprises += 1
+            print(f"   Lesson: {experiment.lesson}\n", flush=True)
+    print(f"{len(experiments) - surprises} of {len(experiments)} experiments went as described.")
+    return 1 if surprises else 0
+
+
+def narrate(future: Future[list[Observation]]) -> bool:
+    """Prints an experiment's observations, and returns whether all were as expected."""
+    try:
+        observations = future.result()
+    except (CallError, NotSent, OSError, httpx2.HTTPError, subprocess.TimeoutExpired) as error:
+        print(f"   UNEXPECTED: {error}")
+        return False
+    for what, seen, expected in observations:
+        surprise = "" if seen == expected else f"  UNEXPECTED: should be {show(expected)}"
+        print(f"   {what}: {show(seen)}{surprise}")
+    return all(seen == expected for _, seen, expected in observations)
+
+
+def show(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

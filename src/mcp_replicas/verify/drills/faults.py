@@ -11,7 +11,7 @@ from ...deploy import high_availability, status
 from ...deploy.docker import DockerRuntime
 from ...deploy.launcher import run
 from ...deploy.runtime import StackProcess
-from ...deploy.stack import Stack
+from ...deploy.stack import SETTLE_SECONDS, Stack
 from ...errors import SetupError
 from . import partition, tolerance
 
@@ -69,6 +69,7 @@ def _kill_replica(stack: Stack, mark: AddMark) -> None:
     for replica in stack.of("replica")[:REPEATS]:
         _kill(stack, mark, replica)
         recover(stack)
+        time.sleep(SETTLE_SECONDS)  # until nginx uses it again, the next kill would be a second failure at once
 
 
 def _freeze(stack: Stack, mark: AddMark, process: StackProcess, seconds: float) -> None:
