@@ -6,16 +6,10 @@ import contextlib
 import secrets
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from mcp.shared.subscriptions import (
-    PromptsListChanged,
-    ResourcesListChanged,
-    ResourceUpdated,
-    ServerEvent,
-    ToolsListChanged,
-    event_from_wire,
-)
+from mcp.shared import subscriptions
+from mcp.shared.subscriptions import ResourceUpdated, ServerEvent, event_from_wire
 from pydantic_core import from_json, to_json
 
 from ..outcomes import Unavailable
@@ -23,13 +17,27 @@ from ..redis.client import BROADCAST_ENTRIES, RedisClient
 from ..redis.subscriber import Subscriber
 from .session import MAX_URI_LENGTH
 
-Position = tuple[int, int]  # a change's place in the order of all changes; in Redis, its entry's id
+
+class Position(NamedTuple):
+    """This is a change's place in the order of all changes. In Redis it is the id of the change's entry."""
+
+    major: int
+    minor: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Position":
+        return cls(*map(int, text.split("-")))
+
+    def __str__(self) -> str:
+        return f"{self.major}-{self.minor}"
+
+
 Entry = tuple[Position, ServerEvent | None]  # None takes up a position, and concerns no session
 
 LIST_CHANGES: dict[ServerEvent, str] = {
-    ToolsListChanged(): "notifications/tools/list_changed",
-    PromptsListChanged(): "notifications/prompts/list_changed",
-    ResourcesListChanged(): "notifications/resources/list_changed",
+    subscriptions.ToolsListChanged(): "notifications/tools/list_changed",
+    subscriptions.PromptsListChanged(): "notifications/prompts/list_changed",
+    subscriptions.ResourcesListChanged(): "notifications/resources/list_changed",
 }
 MAX_BACKLOG = 1000  # changes that wait for one slow reader
 CAPACITY = BROADCAST_ENTRIES + 1000  # of a history; Redis trims its stream only roughly
@@ -51,15 +59,6 @@ def as_notification(change: ServerEvent) -> bytes:
     if isinstance(change, ResourceUpdated):
         return to_json({"jsonrpc": "2.0", "method": "notifications/resources/updated", "params": {"uri": change.uri}})
     return to_json({"jsonrpc": "2.0", "method": LIST_CHANGES[change]})
-
-
-def parse_position(text: str) -> Position:
-    major, _, minor = text.partition("-")
-    return int(major), int(minor)
-
-
-def format_position(position: Position) -> str:
-    return f"{position[0]}-{position[1]}"
 
 
 class ChangeHistory:
@@ -138,7 +137,7 @@ class Changes:
 
     def __init__(self) -> None:
         self.listeners: set[Listener] = set()
-        self.position = (secrets.randbelow(10**15) + 1, 0)  # so that no other process has the same
+        self.position = Position(secrets.randbelow(10**15) + 1, 0)  # so that no other process has the same
         self.history = ChangeHistory(self.position)
 
     async def publish(self, change: ServerEvent) -> None:
@@ -146,7 +145,7 @@ class Changes:
 
     def deliver(self, change: ServerEvent) -> None:
         """Gives a change the next position, and tells the listeners in this process only."""
-        self._add((self.position[0], self.position[1] + 1), change)
+        self._add(Position(self.position.major, self.position.minor + 1), change)
 
     async def report_losses(self) -> None:
         """Tells all listeners if a change could not be published."""
@@ -217,9 +216,9 @@ class RedisChanges(Changes):
             self._loading = None  # the next stream tries again
 
     async def _read(self, newest: Position, count: int) -> list[tuple[Position, bytes]]:
-        command = "XREVRANGE", self._cursor.key, format_position(newest), "-", "COUNT", count
+        command = "XREVRANGE", self._cursor.key, str(newest), "-", "COUNT", count
         entries = await self._redis.execute(*command, pipeline="streams")
-        return [(parse_position(entry.decode()), message) for entry, (_, message) in entries]
+        return [(Position.parse(entry.decode()), message) for entry, (_, message) in entries]
 
     async def _send(self, message: bytes) -> None:
         try:
@@ -232,10 +231,10 @@ class RedisChanges(Changes):
             self._restart()
             self._on_missed()
         else:
-            self._add(parse_position(self._cursor.position.decode()), _parse(message))
+            self._add(Position.parse(self._cursor.position.decode()), _parse(message))
 
     def _restart(self) -> None:
-        self.position = parse_position(self._cursor.position.decode())
+        self.position = Position.parse(self._cursor.position.decode())
         self.history = ChangeHistory(self.position)
         self._loading = None
 

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Literal, Protocol
 
 from mcp.shared.exceptions import MCPError
+from mcp_types import RequestId
 
 from ..execution.attempt import Attempt
 from ..outcomes import OutcomeUnknown, Unavailable
@@ -33,9 +34,12 @@ class OpenStream(Protocol):
 
 
 class RunningCall(Protocol):
-    """This is a call that has not been answered yet, as admission sees it."""
+    """This is a call that has not been answered yet, as admission and cancellations see it."""
 
     caller: str
+    request_id: RequestId
+    arrived_at: float  # here, by the monotonic clock
+    born_at: float  # at nginx, in seconds since the epoch
 
     @property
     def is_unattended(self) -> bool:

@@ -5,7 +5,6 @@ import contextlib
 from collections import OrderedDict
 from dataclasses import dataclass
 from time import monotonic
-from typing import Protocol
 
 import anyio.lowlevel
 from mcp.server.streamable_http import REQUEST_CANCELLED
@@ -15,6 +14,7 @@ from mcp_types import RequestId
 
 from ..outcomes import OutcomeUnknown, Unavailable
 from ..sessions.signals import Signals
+from .admission import RunningCall
 from .timers import spawn
 
 REMEMBERED_SECONDS = 5.0
@@ -25,16 +25,6 @@ RUNNING_SECONDS = 0.1  # if it has
 _POLL_SECONDS = 0.01
 
 
-class SessionCall(Protocol):
-    """This is a running call in a session, as a cancellation sees it."""
-
-    request_id: RequestId
-    arrived_at: float  # here, by the monotonic clock
-    born_at: float  # at nginx, in seconds since the epoch
-
-    def cancel(self, error: MCPError) -> None: ...
-
-
 @dataclass(slots=True)
 class _Cancellation:
     """This is a cancellation that a worker has heard. It is matched once the call that it was meant for is known."""
@@ -43,7 +33,7 @@ class _Cancellation:
     stored_at_ms: float  # by Redis's clock
     is_matched: bool = False
 
-    def came_after(self, call: SessionCall) -> bool:
+    def came_after(self, call: RunningCall) -> bool:
         """Whether the call came first, both here and at nginx. Either alone can be late by its own delay."""
         return call.arrived_at < self.heard_at and int(call.born_at * 1000) < self.stored_at_ms
 
@@ -63,13 +53,13 @@ class Cancellations:
 
     def __init__(self, signals: Signals) -> None:
         self._signals = signals
-        self._calls: dict[str, set[SessionCall]] = {}
+        self._calls: dict[str, set[RunningCall]] = {}
         self._heard: OrderedDict[int, _Cancellation] = OrderedDict()  # oldest first
         self._finished: set[int] = set()
         self._finished_earlier: set[int] = set()
         signals.handlers.update({"cancel": self._on_cancel, "cancel_matched": self._on_matched})
 
-    async def add(self, session_id: str, call: SessionCall) -> None:
+    async def add(self, session_id: str, call: RunningCall) -> None:
         """For a call that is about to start. If it has been cancelled already, this does not return."""
         self._calls.setdefault(session_id, set()).add(call)
         cancellation = self._heard.get(_key(session_id, call.request_id)) if self._heard else None
@@ -83,7 +73,7 @@ class Cancellations:
         self._stop(session_id, call, cancellation)
         await anyio.lowlevel.checkpoint()
 
-    def remove(self, session_id: str, call: SessionCall) -> None:
+    def remove(self, session_id: str, call: RunningCall) -> None:
         calls = self._calls.get(session_id)
         if not calls:
             return
@@ -122,7 +112,7 @@ class Cancellations:
         if len(self._heard) > MAX_REMEMBERED:
             self._heard.popitem(last=False)
 
-    async def _stop_unless_matched(self, session_id: str, call: SessionCall, cancellation: _Cancellation) -> None:
+    async def _stop_unless_matched(self, session_id: str, call: RunningCall, cancellation: _Cancellation) -> None:
         is_matched = await self._turns_out_matched(cancellation, RUNNING_SECONDS)
         if not is_matched and call in self._calls.get(session_id, ()):
             self._stop(session_id, call, cancellation)
@@ -133,7 +123,7 @@ class Cancellations:
             await asyncio.sleep(_POLL_SECONDS)
         return cancellation.is_matched
 
-    def _stop(self, session_id: str, call: SessionCall, cancellation: _Cancellation) -> None:
+    def _stop(self, session_id: str, call: RunningCall, cancellation: _Cancellation) -> None:
         call.cancel(MCPError(REQUEST_CANCELLED, "Request cancelled"))
         self._match(session_id, call.request_id, cancellation)
 

@@ -12,7 +12,7 @@ from mcp.shared.exceptions import NoBackChannelError
 from mcp.shared.jsonrpc_dispatcher import progress_token_from_params
 from mcp.shared.message import ServerMessageMetadata
 from mcp.shared.transport_context import TransportContext
-from mcp_types import LoggingLevel, ProgressToken, RequestId
+from mcp_types import JSONRPCRequest, LoggingLevel, ProgressToken, RequestId
 
 from ..hosts.connection import ClientDetails, LightConnection
 from ..outcomes import Unavailable
@@ -36,25 +36,21 @@ class Channel:
     """A channel is the SDK's `DispatchContext` for one message: what its handler sends goes out on its response.
 
     In a session each event is also logged, so that the client can resume the stream. Once the channel has answered, it
-    drops all else. A notification has no `response`, so its channel is closed from the start.
+    drops all else. A notification has no `message` or `response`, so its channel is closed from the start.
     """
 
     _sessions: SessionManager  # set together with `session`
 
     def __init__(
-        self,
-        request: HttpRequest,
-        request_id: RequestId | None = None,
-        params: Mapping[str, Any] | None = None,
-        response: ResponseWriter | None = None,
+        self, request: HttpRequest, message: JSONRPCRequest | None = None, response: ResponseWriter | None = None
     ) -> None:
-        self.request_id = request_id
+        self.request_id: RequestId | None = message.id if message else None
         self.message_metadata = ServerMessageMetadata(None, request.for_handler())
         self.session: Session | None = None
         self.open_server_requests = 0
         self._is_closed = response is None
         self._no_session = _MODERN_OUTBOUND if request.is_modern else _SESSIONLESS_OUTBOUND
-        self._params = params
+        self._params = message.params if message else None
         self._response = response
         self._log: CallLog | None = None
         self._bytes_since_yield = 0

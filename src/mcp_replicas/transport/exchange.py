@@ -76,7 +76,7 @@ class Exchange:
         name = self._params.get("name") if message.method == "tools/call" else None
         self._tool = name if isinstance(name, str) else ""
         self._response = ResponseWriter(request.send, request.accepts)
-        self._channel = Channel(request, message.id, self._params, self._response)
+        self._channel = Channel(request, message, self._response)
         self._cancel_scope = _cancel_scope_class()()
 
     async def serve(self) -> None:

@@ -6,15 +6,7 @@ from collections.abc import Collection
 
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 
-from ...sessions.changes import (
-    LIST_CHANGES,
-    MAX_BACKLOG,
-    Changes,
-    Position,
-    as_notification,
-    format_position,
-    parse_position,
-)
+from ...sessions.changes import LIST_CHANGES, MAX_BACKLOG, Changes, Position, as_notification
 from ...sessions.session import ENTRY_OVERHEAD, STANDALONE, Session
 from ..request import HttpRequest
 from ..response import priming_event, sse_event
@@ -72,8 +64,8 @@ class StandaloneStream(StreamReader):
         self._offset, position = await self._sessions.store.attach(self._session.id, STANDALONE, self._name)
         if last_event:
             self._offset, position = int(last_event[1]), last_event[2]
-        if position and await self._changes.can_resume_from(parse_position(position)):
-            self._position, self._has_changes = parse_position(position), True
+        if position and await self._changes.can_resume_from(Position.parse(position)):
+            self._position, self._has_changes = Position.parse(position), True
         elif position:
             self.on_missed()
         await self._response.write(priming_event(self._next_id(), self._session.client.version) or b": ping\n\n")
@@ -84,7 +76,7 @@ class StandaloneStream(StreamReader):
         if id != sent_id:
             await self._response.write(priming_event(id, self._session.client.version))
         # An older client has no event id until its first event.
-        await self._sessions.store.save_position(self._session.id, self._name, format_position(self._resume_position()))
+        await self._sessions.store.save_position(self._session.id, self._name, str(self._resume_position()))
 
     def on_change(self, position: Position, change: ServerEvent) -> None:
         is_wanted = not isinstance(change, ResourceUpdated) or change.uri in self._subscriptions
@@ -149,9 +141,9 @@ class StandaloneStream(StreamReader):
         return _unknown_position() if self._has_missed else self._position
 
     def _id_at(self, position: Position) -> str:
-        return f"{STANDALONE}.{self._offset}.{format_position(position)}"
+        return f"{STANDALONE}.{self._offset}.{position}"
 
 
 def _unknown_position() -> Position:
     """Another each time, so that event ids are unique."""
-    return 0, secrets.randbelow(10**15)
+    return Position(0, secrets.randbelow(10**15))

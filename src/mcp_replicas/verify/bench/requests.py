@@ -13,17 +13,9 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from ..client import protocol
 from ..client.blocking_http import HttpConnection, HttpResponse
-from ..client.protocol import (
-    CONFIRMATION,
-    ELICITATION,
-    LEGACY,
-    MODERN,
-    POST_HEADERS,
-    SESSION_HEADER,
-    Conversation,
-    Json,
-)
+from ..client.protocol import LEGACY, MODERN, POST_HEADERS, Conversation, Json
 from ..client.sse import SseParser
 from ..client.target import Target
 from .contenders import TOKEN
@@ -57,7 +49,7 @@ class BenchRequest:
 
     def encode(self) -> tuple[dict[str, str], bytes]:
         """The headers and the body."""
-        conversation = Conversation(self.version, ELICITATION, self.session, ids=itertools.repeat(ID))
+        conversation = Conversation(self.version, protocol.ELICITATION, self.session, ids=itertools.repeat(ID))
         message = conversation.message(self.method, self.params)
         return POST_HEADERS | AUTHORIZATION | conversation.headers(message), json.dumps(message).encode()
 
@@ -93,7 +85,7 @@ def counter(name: str = "counter") -> BenchRequest:
 
 
 INITIALIZE = BenchRequest(
-    "initialize", Conversation(LEGACY, ELICITATION).opening()["params"], ('"serverInfo"',), LEGACY
+    "initialize", Conversation(LEGACY, protocol.ELICITATION).opening()["params"], ('"serverInfo"',), LEGACY
 )
 INITIALIZED = BenchRequest("notifications/initialized", {}, ())
 LISTEN = BenchRequest("subscriptions/listen", {"notifications": {"toolsListChanged": True}}, ("acknowledged",))
@@ -112,7 +104,7 @@ def open_sessions(port: int, count: int) -> list[str]:
     with connect(port) as connection:
         for _ in range(count):
             headers, _ = INITIALIZE.call(connection)
-            sessions.append(headers[SESSION_HEADER])
+            sessions.append(headers[protocol.SESSION_HEADER])
             INITIALIZED.legacy(sessions[-1]).call(connection)
     return sessions
 
@@ -145,7 +137,7 @@ def call_and_confirm(call: BenchRequest, caller: HttpConnection, answerer: HttpC
     if question.get("method") != "elicitation/create":
         raise WrongAnswer(f"expected a question, but got {response.status} {question}")
     headers, _ = call.encode()
-    answer = {"jsonrpc": "2.0", "id": question["id"], "result": CONFIRMATION}
+    answer = {"jsonrpc": "2.0", "id": question["id"], "result": protocol.CONFIRMATION}
     receipt = answerer.send("POST", headers, json.dumps(answer).encode(), _deadline())
     call.verify(receipt.status, b"".join(events))
     return receipt.headers.get("x-replica") != response.headers.get("x-replica")
