@@ -51,6 +51,7 @@ def named(status, role):
     return {process["name"]: process for process in status["processes"] if process["role"] == role}
 
 
+@pytest.mark.slow
 def test_profiles_switch_in_place_keep_the_data_and_only_naive_fails_the_load_test(stack, runtime):
     for number, profile in enumerate(("stateless", "sticky", "shared"), 1):
         stack.up("--profile", profile, runtime=runtime)

@@ -132,7 +132,7 @@ def test_an_outage_gets_true_errors_and_ends_without_a_restart(
     trail.until_marked()
     with session(replica.url) as client:
         with fault(redis_of_its_own):
-            # Once the link has noticed, it sends nothing, and so knows that nothing was applied.
+            # Once the pipeline has noticed, it sends nothing, and so knows that nothing was applied.
             eventually(lambda: "Redis is unavailable" in get(f"{replica.base}/readyz").text)
             trail.open()
             assert failure(half_done.result()) == UNKNOWN

@@ -11,6 +11,8 @@ _STACK_EXTRA = {"dotenv", "jinja2", "locust", "platformdirs", "psutil", "rattler
 
 
 class _Commands(click.Group):
+    """This group shows a `SetupError` or a missing extra as a message, without a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -23,6 +23,8 @@ _NO_ROOM = "there is no room in this caller's share of MCP_REPLICAS_RECORD_BYTES
 
 
 class Emit(Protocol):
+    """This is a way to the client: a call's response, or the session's GET stream."""
+
     async def __call__(self, payload: bytes, server_request: str = "") -> None:
         """Sends a message to the client. `server_request` is its id, if it is a request."""
 

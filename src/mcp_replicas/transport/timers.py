@@ -62,6 +62,8 @@ async def _wait_for_disconnect(receive: Receive, on_disconnect: Callable[[], Non
 
 
 class _MayBeSlow(Protocol):
+    """This is a call that needs a heartbeat if it lasts."""
+
     def start_heartbeat(self, interval: float) -> None: ...
 
 

@@ -79,7 +79,7 @@ def test_the_python_client_2_completes_every_session(url, mode, protocol):
 @pytest.mark.slow
 def test_the_python_client_1_completes_every_session(url):
     command = [python_with("mcp==1.30.0"), "-m", "tests.transport.clients.python_1", url, str(SESSIONS)]
-    driver = subprocess.run(command, cwd=HERE.parents[1], capture_output=True, text=True, check=False)
+    driver = subprocess.run(command, cwd=HERE.parents[2], capture_output=True, text=True, check=False)
     assert_complete(printed(driver), LEGACY)
 
 

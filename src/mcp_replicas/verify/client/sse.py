@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class SseEvent(NamedTuple):
+    """This is one server-sent event."""
+
     id: str | None
     data: bytes
     """Empty in a priming event, which only gives the client an id to resume from."""
