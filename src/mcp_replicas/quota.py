@@ -24,10 +24,9 @@ class Shares(Generic[_T]):
     """
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
         self._amounts: dict[_T, int] = {}
         self._held: dict[str, int] = {}
-        self._total = 0
+        self._free = limit
 
     def __len__(self) -> int:
         return len(self._amounts)
@@ -36,11 +35,11 @@ class Shares(Generic[_T]):
         return iter(self._amounts)
 
     def has_room(self, caller: str, amount: int = 1) -> bool:
-        return self._allows(self._held.get(caller, 0), self._total, amount)
+        return amount <= self._free and self._held.get(caller, 0) < SHARE * self._free
 
     def could_make_room(self, caller: str, amount: int) -> bool:
         """Whether the caller would have room if it held nothing."""
-        return self._allows(0, self._total - self._held.get(caller, 0), amount)
+        return amount <= self._free + self._held.get(caller, 0)
 
     def is_held_by(self, caller: str) -> bool:
         return caller in self._held
@@ -54,11 +53,8 @@ class Shares(Generic[_T]):
         """Gives back all that the item holds, if it holds anything."""
         self._count(item.caller, -self._amounts.pop(item, 0))
 
-    def _allows(self, held: int, total: int, amount: int) -> bool:
-        return total + amount <= self._limit and held < SHARE * (self._limit - total)
-
     def _count(self, caller: str, amount: int) -> None:
-        self._total += amount
+        self._free -= amount
         held = self._held.pop(caller, 0) + amount
         if held:
             self._held[caller] = held

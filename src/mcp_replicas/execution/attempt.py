@@ -28,6 +28,9 @@ class Phase(enum.StrEnum):
     CANCELLED = enum.auto()  # from the moment that it is asked to stop, though a sync tool runs on
 
 
+_ENDINGS = frozenset({Phase.FINISHED, Phase.CANCELLED})
+
+
 class Outcome(NamedTuple):
     """An outcome is how an attempt ended.
 
@@ -88,7 +91,7 @@ class Attempt:
         self._move_to(Phase.CANCELLED)
 
     def _move_to(self, phase: Phase) -> None:
-        if self.phase not in (Phase.FINISHED, Phase.CANCELLED):  # the first ending stands
+        if self.phase not in _ENDINGS:  # the first ending stands
             self.phase = phase
 
     @property

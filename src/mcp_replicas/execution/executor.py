@@ -24,13 +24,19 @@ Handler = Callable[[], Awaitable[Outcome]]
 class Executor:
     """An executor runs attempts. This one has no Redis, so it knows of no other attempt, and runs every handler."""
 
+    def __init__(self) -> None:
+        self._renewed_at: dict[Attempt, float] = {}  # the attempts that hold a lease
+
     async def run(self, attempt: Attempt, policy: Policy, handler: Handler, key: IdempotencyKey | None) -> Outcome:
         """Returns the handler's outcome, or that of an earlier attempt. Raises `MCPError` if neither can be had."""
         attempt.begin(policy, has_key=key is not None)
+        if policy.is_leased:
+            self._renewed_at[attempt] = monotonic()
         try:
             return await self._run(attempt, handler, key)
         finally:
             attempt.finish()
+            self._renewed_at.pop(attempt, None)
 
     def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Awaitable[Outcome]:
         if key:
@@ -48,6 +54,7 @@ class RedisExecutor(Executor):
     def __init__(
         self, redis: RedisClient, settings: Settings, names: Iterator[str], untracked: UntrackedWrites
     ) -> None:
+        super().__init__()
         self.renewal_interval = settings.heartbeat / 4
         self._renew_after = settings.heartbeat - self.renewal_interval
         self._redis_timeout = settings.redis_timeout
@@ -55,7 +62,6 @@ class RedisExecutor(Executor):
         self._claims = Claims(redis, settings)
         self._replay_scripts = ReplayScripts(redis)
         self._untracked = untracked
-        self._renewed_at: dict[Attempt, float] = {}
 
     async def renew_leases(self) -> None:
         """A quick call ends before its first renewal, and so pays nothing for its lease."""
@@ -64,15 +70,10 @@ class RedisExecutor(Executor):
         self._renewed_at.update(dict.fromkeys(due, now))
         await asyncio.gather(*map(self._claims.renew, due))
 
-    async def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Outcome:
-        if attempt.policy.is_leased:
-            self._renewed_at[attempt] = monotonic()
-        try:
-            if key or (attempt.is_from_balancer and not attempt.policy.may_rerun):
-                return await self._run_claimed(attempt, handler, key)
-            return await self._run_handler(attempt, handler)
-        finally:
-            self._renewed_at.pop(attempt, None)
+    def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Awaitable[Outcome]:
+        if key or (attempt.is_from_balancer and not attempt.policy.may_rerun):
+            return self._run_claimed(attempt, handler, key)
+        return self._run_handler(attempt, handler)
 
     async def _run_claimed(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Outcome:
         claims = self._claims
@@ -97,11 +98,14 @@ class RedisExecutor(Executor):
                 return _decode(await claims.result_of_successor(attempt))
         return outcome
 
-    async def _run_handler(self, attempt: Attempt, handler: Handler) -> Outcome:
-        if attempt.is_journaled and attempt.was_tried:
+    def _run_handler(self, attempt: Attempt, handler: Handler) -> Awaitable[Outcome]:
+        return self._run_journaled(attempt, handler) if attempt.is_journaled else super()._run(attempt, handler, None)
+
+    async def _run_journaled(self, attempt: Attempt, handler: Handler) -> Outcome:
+        if attempt.was_tried:
             attempt.replay = Replay(self._replay_scripts, attempt.record, lambda: attempt.deadline)
         # Only a tool takes over the record now. Other methods do if they use state, so most need no Redis.
-        if attempt.is_journaled and attempt.policy.has_effects:
+        if attempt.policy.has_effects:
             if attempt.replay:
                 await attempt.replay.begin()
             self._untracked.watch(attempt)

@@ -23,13 +23,14 @@ class Journal:
     Steps are counted for each key, so that concurrent steps on different keys may replay in any order.
     """
 
-    __slots__ = ("_kept_bytes", "_reads", "_unsaved", "_writes")
+    __slots__ = ("_kept_bytes", "_reads", "_unsaved", "_writes", "has_locked")
 
     def __init__(self) -> None:
         self._reads: dict[str, int] = {}
         self._writes: dict[str, int] = {}
         self._unsaved: Reads = {}
         self._kept_bytes = 0
+        self.has_locked = False  # some step has taken a key's lock, to keep its place among the others
 
     @property
     def is_empty(self) -> bool:

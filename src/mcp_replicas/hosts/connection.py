@@ -68,6 +68,10 @@ class LightConnection(Connection):
     def exit_stack(self) -> AsyncExitStack:  # type: ignore[override]
         return AsyncExitStack()
 
+    @property
+    def has_exit_stack(self) -> bool:
+        return "exit_stack" in self.__dict__
+
     async def close(self) -> None:
-        if "exit_stack" in self.__dict__:
+        if self.has_exit_stack:
             await aclose_shielded(self)

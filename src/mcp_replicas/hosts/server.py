@@ -36,7 +36,6 @@ class HostedServer:
     def __init__(self, kernel: Server[Any], app: Starlette) -> None:
         self.kernel = kernel
         self.app = app
-        kernel.middleware.insert(0, uncaught_outcomes.unwrap_from_request)
         routes = app.routes if isinstance(app, Starlette) else []
         route = next((route for route in routes if isinstance(route, Route) and route.path == PATH), None)
         if route is None:

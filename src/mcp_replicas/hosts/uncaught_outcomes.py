@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.shared.exceptions import MCPError
 
 from ..outcomes import NoSession, OutcomeUnknown, Unavailable
@@ -20,15 +19,6 @@ _BY_PRIORITY = (OutcomeUnknown, Unavailable, NoSession)
 _KERNEL_PACKAGES = ("mcp", "fastmcp")
 
 _is_in_tool_call = ContextVar("is_in_tool_call", default=False)
-
-
-async def unwrap_from_request(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
-    """The kernel's outermost middleware."""
-    try:
-        return await call_next(ctx)
-    except Exception as error:
-        _raise_uncaught_outcome(error)
-        raise
 
 
 def unwrap_from_tool_calls(server: Any) -> None:
@@ -44,7 +34,8 @@ def unwrap_from_tool_calls(server: Any) -> None:
         try:
             return await call_tool(*args, **kwargs)
         except Exception as error:
-            _raise_uncaught_outcome(error)
+            if (outcome := unwrap(error)) is not error:
+                raise outcome from None
             raise
         finally:
             _is_in_tool_call.reset(token)
@@ -52,12 +43,10 @@ def unwrap_from_tool_calls(server: Any) -> None:
     server.call_tool = unwrapping
 
 
-def _raise_uncaught_outcome(error: Exception) -> None:
+def unwrap(error: Exception) -> Exception:
+    """The error of ours that a handler left uncaught and `error` wraps, or else `error` itself."""
     found = list(_uncaught_outcomes(error))
-    for kind in _BY_PRIORITY:
-        for outcome in found:
-            if isinstance(outcome, kind):
-                raise outcome from None
+    return next((outcome for kind in _BY_PRIORITY for outcome in found if isinstance(outcome, kind)), error)
 
 
 def _uncaught_outcomes(error: BaseException) -> Iterator[MCPError]:

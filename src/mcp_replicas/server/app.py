@@ -58,9 +58,7 @@ class App:
         self._replica_header = (b"x-replica", settings.replica.encode())
         self._lifespan_runner = Router(lifespan=self.lifespan)
         self._worker: Worker | None = None
-        self._mcp = hosted.around(self._call_endpoint)
         if settings.has_auth:
-            self._mcp = auth.protect(self._mcp, settings)
             hosted.app.routes.extend(auth.metadata_routes(settings, PATH))
         if settings.redis_url:
             Address(settings.redis_url.get_secret_value())  # a bad URL fails now, not in each worker
@@ -104,14 +102,11 @@ class App:
             if path != PATH:  # or middleware that guards `/mcp` by its path would let `/mcp/` by
                 scope["path"] = scope["path"].removesuffix("/")
                 scope["raw_path"] = quote(scope["path"]).encode()
+            if self._worker is None:
+                raise RuntimeError("The app's lifespan is not running: a parent app must enter `app.lifespan()`")
             await self._mcp(scope, receive, send_as_replica)
         except Refusal as refusal:
             await refuse(send_as_replica, refusal)
-
-    async def _call_endpoint(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._worker is None:
-            raise RuntimeError("The app's lifespan is not running: a parent app must enter `app.lifespan()`")
-        await self._worker.endpoint(scope, receive, send)
 
     async def _serve_other(
         self, path: str, attempt: Attempt, headers: dict[bytes, bytes], scope: Scope, receive: Receive, send: Send
@@ -152,6 +147,9 @@ class App:
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
         """Runs by itself under an ASGI server. An app that mounts this one must enter it."""
         worker = Worker(self._server, self._settings, self._key_ring)
+        self._mcp = self._server.around(worker.endpoint)
+        if self._settings.has_auth:
+            self._mcp = auth.protect(self._mcp, self._settings)
         with (
             safety.no_sibling_workers(self._settings),
             drain_before_exit(worker, self._settings.grace, self.on_drained),

@@ -9,6 +9,7 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
 from .. import hosts
+from ..hosts.uncaught_outcomes import unwrap
 from ..outcomes import OutcomeUnknown, Unavailable
 from ..state import current
 from ..state.backend import MemoryBackend
@@ -27,8 +28,11 @@ async def _doubt_earlier_writes(ctx: Any, call_next: Any) -> Any:
     """Over stdio nothing counts a call's writes, so one that failed says nothing of the others."""
     try:
         return await call_next(ctx)
-    except Unavailable as failure:
-        raise OutcomeUnknown(f"{failure.cause}, and part of the call may have taken effect") from None
+    except Exception as error:
+        cause = unwrap(error)
+        if isinstance(cause, Unavailable):
+            raise OutcomeUnknown(f"{cause.cause}, and part of the call may have taken effect") from None
+        raise cause from cause.__cause__
 
 
 async def _run(kernel: Server[Any]) -> None:

@@ -78,7 +78,7 @@ class RedisBackend:
     async def add(self, key: str, amount: int) -> int:
         attempt = self._state.attempt()
         write = attempt.journal.name_write(self._scoped(key))
-        if attempt.replay or (attempt, key) in self._state.step_locks:
+        if attempt.replay or attempt.journal.has_locked:
             async with await self._lock_for_step(attempt, key, write):
                 pass  # only waits for the earlier steps on this key: no later one can overtake so small a write
         return int(await self._write(attempt, key, write, f"add {amount}"))
@@ -133,6 +133,7 @@ class RedisBackend:
     async def _lock_for_step(self, attempt: Attempt, key: str, step: str) -> asyncio.Lock:
         if attempt.replay:
             await attempt.replay.before(step)  # first, since the writes that it waits for may need the lock
+        attempt.journal.has_locked = True
         return self._state.step_locks.setdefault((attempt, key), asyncio.Lock())
 
     async def _read(self, attempt: Attempt, key: str, name: str) -> tuple[bool, bytes | None]:

@@ -85,7 +85,12 @@ class Endpoint:
                 if request.is_modern and message.method == "subscriptions/listen":
                     await ListenExchange(request, message, *parts).listen_to(self.changes)
                 else:
-                    await Exchange(request, message, *parts).serve()
+                    exchange = Exchange(request, message, *parts)
+                    self.admission.admit_call(exchange, request)
+                    try:
+                        await exchange.serve()
+                    finally:
+                        self.admission.release_call(exchange)
             except Refusal as refusal:
                 refusal.request_id = message.id
                 raise

@@ -20,7 +20,7 @@ from ..execution import policy
 from ..execution.attempt import Outcome, current_attempt
 from ..execution.executor import Executor
 from ..execution.idempotency import IdempotencyKey
-from ..hosts import sdk
+from ..hosts import sdk, uncaught_outcomes
 from ..hosts.connection import LightConnection
 from ..hosts.server import HostedServer
 from ..outcomes import OUTCOME_UNKNOWN, UNAVAILABLE, Unavailable
@@ -46,7 +46,7 @@ def _cancel_scope_class() -> type[anyio.CancelScope]:
 
 @dataclass(eq=False)
 class Exchange:
-    """An exchange admits a request, finds its client, has the executor run it in the kernel, and sends one answer.
+    """An exchange finds a request's client, has the executor run it in the kernel, and sends one answer.
 
     While it is slow it sends heartbeats. If a modern client disconnects, the handler is cancelled. A legacy client may
     come back for the rest, so there the handler runs on. `sessions` is None unless the request uses sessions.
@@ -80,14 +80,7 @@ class Exchange:
         self._cancel_scope = _cancel_scope_class()()
 
     async def serve(self) -> None:
-        """Raises `Refusal` only before anything has been sent."""
-        self.admission.admit_call(self, self.request)
-        try:
-            await self._serve()
-        finally:
-            self.admission.release_call(self)
-
-    async def _serve(self) -> None:
+        """For an exchange that has been admitted. Raises `Refusal` only before anything has been sent."""
         if self.request.is_modern:
             self._route, self._client = modern.classify(self.request, self.message, self.server)
         self.slow_calls.add(self)
@@ -114,7 +107,8 @@ class Exchange:
         request, server = self.request, self.server
         if not self.admission.ready.is_set():
             await self.admission.wait_until_ready()
-        await self.admission.check_rate(request.attempt, "requests")
+        if self.admission.has_rate_limit:
+            await self.admission.check_rate(request.attempt, "requests")
         if self._route:
             if self._tool and modern.may_declare_headers(server, self._tool):
                 await modern.check_param_headers(request, self.message, self._route, server)
@@ -123,8 +117,10 @@ class Exchange:
             connection = await self._join_session(self.sessions)
         else:
             connection = self._channel.connect(request.sessionless_client)
-        key = self._idempotency_key()
-        return await self.executor.run(request.attempt, self._policy(key), lambda: self._dispatch(connection), key)
+        key = self._idempotency_key() if b"idempotency-key" in request.headers else None
+        return await self.executor.run(
+            request.attempt, self._policy(key), functools.partial(self._dispatch, connection), key
+        )
 
     async def _join_session(self, sessions: SessionManager) -> LightConnection:
         if self.message.method == "initialize":
@@ -167,9 +163,10 @@ class Exchange:
                 result = await sdk.on_request(runner, channel, method, params)
             return Outcome("tool_error" if result.get("isError") is True else "ok", 200, jsonrpc.result_member(result))
         except Exception as error:
-            return self._outcome_of(error)
+            return self._outcome_of(uncaught_outcomes.unwrap(error))
         finally:
-            await channel.release(connection)
+            if connection.has_exit_stack:
+                await channel.release(connection)
 
     def _outcome_of(self, cause: Exception) -> Outcome:
         attempt = self.request.attempt

@@ -15,7 +15,7 @@ from .jsonrpc import Refusal
 from .request import HttpRequest
 
 _ROUTING = ("mcp-protocol-version", "mcp-method", "mcp-name")
-_ENVELOPE = (types.PROTOCOL_VERSION_META_KEY, types.CLIENT_CAPABILITIES_META_KEY, types.CLIENT_INFO_META_KEY)
+_ENVELOPE = {types.PROTOCOL_VERSION_META_KEY, types.CLIENT_CAPABILITIES_META_KEY, types.CLIENT_INFO_META_KEY}
 _MAX_SCHEMAS = 10_000
 
 # By id; holding the schema keeps its id from being reused.
@@ -36,7 +36,9 @@ def classify(
     if name_param is None and (declared := server.kernel.get_method(message.method)):
         name_param = declared.name_param
     meta = params.get("_meta")
-    envelope = {key: meta[key] for key in _ENVELOPE if key in meta} if type(meta) is dict else None
+    envelope = meta if type(meta) is dict else None
+    if envelope and not envelope.keys() <= _ENVELOPE:  # such as a progress token, which differs with each request
+        envelope = {key: value for key, value in envelope.items() if key in _ENVELOPE}
     checked_parts = to_json((message.method, name_param, params.get(name_param or ""), envelope))
     run_checks = _classify if len(checked_parts) < CACHED_BYTES else _classify.__wrapped__
     return run_checks(checked_parts, request.version, headers.get(b"mcp-method"), headers.get(b"mcp-name"))

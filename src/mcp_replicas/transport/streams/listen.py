@@ -28,7 +28,7 @@ class ListenExchange(Exchange):
         self.admission.streams.add(self)
         changes.listeners.add(self)
         try:
-            await self._serve()
+            await self.serve()
         finally:
             self.admission.streams.remove(self)
             changes.listeners.remove(self)
