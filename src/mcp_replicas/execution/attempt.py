@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     body: bytes
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Attempt:
     """An attempt is one arrival of a call at a worker. Only its own methods change its phase.
 
@@ -57,21 +57,23 @@ class Attempt:
     is_from_balancer: bool = False
     was_tried: bool = False
 
-    phase = Phase.NEW
-    policy = AT_MOST_ONCE
-    is_journaled = False  # a later attempt may run the handler again, so this one's reads are recorded
+    record: str = ""  # its name: the call's id, unless an idempotency key names another
+    deadline: int = 0  # in ms, judged by Redis's clock
+    journal: Journal = field(default_factory=Journal)
+    phase: Phase = Phase.NEW
+    policy: Policy = AT_MOST_ONCE
+    is_journaled: bool = False  # a later attempt may run the handler again, so this one's reads are recorded
     replay: Replay | None = None  # set if this is that later attempt
-    name = ""  # `<worker>.<number>`, once it claims the call
-    fingerprint = ""  # of the arguments, under an idempotency key
-    caller = ""  # whose quotas it uses: the principal, or without auth the client's address
+    name: str = ""  # `<worker>.<number>`, once it claims the call
+    fingerprint: str = ""  # of the arguments, under an idempotency key
+    caller: str = ""  # whose quotas it uses: the principal, or without auth the client's address
     session_state: Any = None  # the backend of its session's values, carried for the state package
-    _is_told_not_applied = False  # then it may write no more
-    _effects = 0  # how many of its steps may have taken effect
+    _is_told_not_applied: bool = False  # then it may write no more
+    _effects: int = 0  # how many of its steps may have taken effect
 
     def __post_init__(self) -> None:
-        self.record = self.call_id  # an idempotency key names another record
-        self.deadline = int((self.born_at + self.record_seconds) * 1000)  # in ms, judged by Redis's clock
-        self.journal = Journal()
+        self.record = self.call_id
+        self.deadline = int((self.born_at + self.record_seconds) * 1000)
 
     def begin(self, policy: Policy, *, has_key: bool) -> None:
         self._move_to(Phase.CLAIMING)

@@ -1,11 +1,12 @@
 """The MCP endpoint: sorts a request by its HTTP method and by the kind of its message."""
 
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from mcp.server.runner import ServerRunner, modern_on_notify
 from mcp.shared.inbound import unsupported_protocol_version_rejection
 from mcp.shared.jsonrpc_dispatcher import cancelled_request_id_from_params
-from mcp_types import JSONRPCError, JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
+from mcp_types import JSONRPCError, JSONRPCMessage, JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
 from starlette.types import Receive, Scope, Send
 
 from ..execution.attempt import current_attempt
@@ -57,9 +58,11 @@ class Endpoint:
         sessions = self.sessions if request.uses_sessions else None
         if self.admission.should_hand_back(request):
             raise try_later(request.attempt, 503, "this replica has lost Redis")
+        message = None
         try:
             if scope["method"] == "POST":
-                await self._post(request, sessions)
+                message = jsonrpc.parse(await request.read_json_body(), request.is_modern)
+                await self._post(request, message, sessions)
             elif scope["method"] == "GET" and sessions:
                 await self._get(request, sessions)
             elif scope["method"] == "DELETE" and sessions:
@@ -67,45 +70,38 @@ class Endpoint:
             else:
                 allowed = b"GET, POST, DELETE" if sessions else b"POST"
                 raise Refusal(405, "Method Not Allowed", headers=[(b"allow", allowed)])
+        except Refusal as refusal:
+            if isinstance(message, JSONRPCRequest):
+                refusal.request_id = message.id
+            raise
         except Unavailable as cause:
             # Redis may have acted on a message all the same, so not 503, which tells nginx that nothing ran.
             # On 502 nginx tries another replica, and on 500 it does not.
             status = 502 if self.admission.should_hand_back(request) else 500
             raise Refusal(status, OutcomeUnknown(cause.cause).error) from None
 
-    async def _post(self, request: HttpRequest, sessions: SessionManager | None) -> None:
-        if request.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
-            raise Refusal(400, "Content-Type must be application/json")
-        if not (request.accepts.json or request.accepts.sse):
-            raise Refusal(406, "Not Acceptable: Accept must allow application/json or text/event-stream")
-        message = jsonrpc.parse(await request.read_body(), request.is_modern)
+    def _post(self, request: HttpRequest, message: JSONRPCMessage, sessions: SessionManager | None) -> Awaitable[None]:
         if isinstance(message, JSONRPCRequest):
             parts = self.server, self.executor, self.admission, sessions, self._slow_calls, self._metrics
-            try:
-                if request.is_modern and message.method == "subscriptions/listen":
-                    await ListenExchange(request, message, *parts).listen_to(self.changes)
-                else:
-                    exchange = Exchange(request, message, *parts)
-                    self.admission.admit_call(exchange, request)
-                    try:
-                        await exchange.serve()
-                    finally:
-                        self.admission.release_call(exchange)
-            except Refusal as refusal:
-                refusal.request_id = message.id
-                raise
-        elif isinstance(message, JSONRPCNotification):
-            await self.admission.check_rate(request.attempt, "others")
-            token = current_attempt.set(request.attempt)
-            try:
-                if request.is_modern:
-                    await self._modern_notification(request, message)
-                else:
-                    await self._legacy_notification(request, message, sessions)
-            finally:
-                current_attempt.reset(token)
-        else:
-            await self._client_response(request, message, sessions)
+            if request.is_modern and message.method == "subscriptions/listen":
+                return ListenExchange(request, message, *parts).listen_to(self.changes)
+            return Exchange(request, message, *parts).serve()
+        if isinstance(message, JSONRPCNotification):
+            return self._notification(request, message, sessions)
+        return self._client_response(request, message, sessions)
+
+    async def _notification(
+        self, request: HttpRequest, message: JSONRPCNotification, sessions: SessionManager | None
+    ) -> None:
+        await self.admission.check_rate(request.attempt, "others")
+        token = current_attempt.set(request.attempt)
+        try:
+            if request.is_modern:
+                await self._modern_notification(request, message)
+            else:
+                await self._legacy_notification(request, message, sessions)
+        finally:
+            current_attempt.reset(token)
 
     async def _modern_notification(self, request: HttpRequest, message: JSONRPCNotification) -> None:
         version = request.header(b"mcp-protocol-version") or ""

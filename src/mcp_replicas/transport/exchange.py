@@ -80,9 +80,10 @@ class Exchange:
         self._cancel_scope = _cancel_scope_class()()
 
     async def serve(self) -> None:
-        """For an exchange that has been admitted. Raises `Refusal` only before anything has been sent."""
+        """Raises `Refusal` only before anything has been sent."""
         if self.request.is_modern:
             self._route, self._client = modern.classify(self.request, self.message, self.server)
+        self._admit()
         self.slow_calls.add(self)
         attempt_token, channel_token = current_attempt.set(self.request.attempt), current_channel.set(self._channel)
         outcome = None
@@ -102,6 +103,9 @@ class Exchange:
             self._clean_up()
             kind = outcome.kind if outcome else "cancelled"
             self.call_metrics.record(self.message.method, self._tool, kind, monotonic() - self.arrived_at)
+
+    def _admit(self) -> None:
+        self.admission.admit_call(self, self.request)
 
     async def _execute(self) -> Outcome:
         request, server = self.request, self.server
@@ -188,6 +192,7 @@ class Exchange:
         return Outcome("unavailable" if error.code == UNAVAILABLE else "error", status, jsonrpc.error_member(error))
 
     def _clean_up(self) -> None:
+        self.admission.release_call(self)
         self._channel.close()
         self.slow_calls.discard(self)
         if self._heartbeat:

@@ -83,7 +83,11 @@ class HttpRequest:
         value = self.headers.get(name)
         return None if value is None else value.decode("latin-1")
 
-    async def read_body(self) -> bytes:
+    async def read_json_body(self) -> bytes:
+        if self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
+            raise Refusal(400, "Content-Type must be application/json")
+        if not (self.accepts.json or self.accepts.sse):
+            raise Refusal(406, "Not Acceptable: Accept must allow application/json or text/event-stream")
         chunks, size = [], 0
         while True:
             message = await self.receive()

@@ -33,6 +33,9 @@ class ListenExchange(Exchange):
             self.admission.streams.remove(self)
             changes.listeners.remove(self)
 
+    def _admit(self) -> None:
+        """It has been admitted as a stream."""
+
     def _policy(self, key: IdempotencyKey | None) -> policy.Policy:
         return policy.SUBSCRIPTION
 
