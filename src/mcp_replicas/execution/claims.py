@@ -19,7 +19,6 @@ from .replay import TOO_LATE
 # After Redis comes back, live workers need a moment to show themselves again.
 ORPHAN_GRACE = 1.5
 _POLL_SECONDS = 0.05
-_KEY_NOT_CHECKED = "If you have sent this Idempotency-Key before, that request may have run: retry with the same key"
 
 TAKEN_OVER = b"taken over"
 
@@ -55,7 +54,7 @@ class Claims:
         try:
             return bool(await self._redis.execute("EXISTS", self._records + record))
         except Unavailable as error:
-            raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
+            raise _key_not_checked(error) from None
 
     async def claim(self, attempt: Attempt) -> bytes | None:
         """Returns None if this attempt now owns the call, or else the result of the attempt that did."""
@@ -66,7 +65,7 @@ class Claims:
             # is wrong if it was taken over from an attempt that had run.
             self._end(attempt, "abandon" if attempt.was_tried and attempt.policy.may_rerun else "release")
             if attempt.fingerprint and isinstance(error, Unavailable):
-                raise Unavailable(f"{error.cause}. {_KEY_NOT_CHECKED}") from None
+                raise _key_not_checked(error) from None
             raise
         return None if reply[0] == b"claimed" else _result_of(reply)
 
@@ -114,6 +113,11 @@ class Claims:
         with contextlib.suppress(Unavailable):  # the next renewal may still be in time
             deadline = await self._renew(self._records + attempt.record, attempt.name, attempt.deadline, self._lease_ms)
             attempt.deadline = deadline or attempt.deadline
+
+
+def _key_not_checked(failure: Unavailable) -> Unavailable:
+    advice = "If you have sent this Idempotency-Key before, that request may have run: retry with the same key"
+    return Unavailable(f"{failure.cause}. {advice}")
 
 
 def _result_of(reply: list[bytes]) -> bytes:

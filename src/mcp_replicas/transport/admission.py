@@ -69,7 +69,7 @@ class Admission:
         self._settings = settings
         self._redis = redis
         self.has_rate_limit = settings.rate_limit is not None
-        self._take_token = redis.script("rate_limit") if redis else None
+        self._take_token = redis.script("rate_limit") if redis and self.has_rate_limit else None
         self._unattended: dict[RunningCall, None] = {}  # oldest first
         self._quiet_at = 0.0
 

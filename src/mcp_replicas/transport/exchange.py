@@ -121,7 +121,8 @@ class Exchange:
             connection = await self._join_session(self.sessions)
         else:
             connection = self._channel.connect(request.sessionless_client)
-        key = self._idempotency_key() if b"idempotency-key" in request.headers else None
+        key_text = request.header(b"idempotency-key")
+        key = None if key_text is None else self._idempotency_key(key_text)
         return await self.executor.run(
             request.attempt, self._policy(key), functools.partial(self._dispatch, connection), key
         )
@@ -139,10 +140,9 @@ class Exchange:
         await sessions.cancellations.add(session.id, self)
         return connection
 
-    def _idempotency_key(self) -> IdempotencyKey | None:
+    def _idempotency_key(self, text: str) -> IdempotencyKey | None:
         request, server, method = self.request, self.server, self.message.method
-        text = request.header(b"idempotency-key")
-        if text is None or method in _METHODS_WITHOUT_EFFECTS:
+        if method in _METHODS_WITHOUT_EFFECTS:
             return None
         is_from_one_user = bool(request.principal) and server.principal_is_one_user()
         return IdempotencyKey(

@@ -15,7 +15,6 @@ from ...deploy.launcher import START_SECONDS, treat_sigterm_as_ctrl_c
 from ..checker.history import ADD, SESSION_ADD
 from ..client.answers import CallError, count_in, parse_object
 from ..client.blocking import TIMEOUT_SECONDS, McpClient
-from ..client.blocking_http import NotSent
 from ..client.protocol import LEGACY, POST_HEADERS, Conversation, Json
 from ..client.sse import SseParser
 from ..client.target import Target
@@ -189,7 +188,7 @@ def narrate(future: Future[list[Observation]]) -> bool:
     """Prints an experiment's observations, and returns whether all were as expected."""
     try:
         observations = future.result()
-    except (CallError, NotSent, OSError, httpx2.HTTPError, subprocess.TimeoutExpired) as error:
+    except (CallError, OSError, httpx2.HTTPError, subprocess.TimeoutExpired) as error:
         print(f"   UNEXPECTED: {error}")
         return False
     for what, seen, expected in observations:
