@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_every_setting_is_listed_with_its_default():
-    rows = re.findall(r"^\| `([A-Z_]+)` \| ?(?:`(.*?)`|[^|]*?) ?\|", (ROOT / "docs/settings.md").read_text(), re.M)
+    rows = re.findall(r"^\| `([A-Z_]+)` \| ?(?:`([^`]*)`|[^|]*?) ?\|", (ROOT / "docs/settings.md").read_text(), re.M)
     assert sorted(name.lower() for name, _ in rows) == sorted(Settings.model_fields)
     assert Settings.read({f"MCP_REPLICAS_{name}": default for name, default in rows}) == Settings()
 

@@ -69,8 +69,10 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
 
     proxy_secret_file: Path | None = None
     replica_timeout: PositiveInt = 9
-    grace: PositiveFloat = 30
-    record_seconds: PositiveInt = 40
+    grace: PositiveFloat = 930
+    stuck_seconds: PositiveInt = 180
+    # A record must outlast a blocked event loop, and the retries that follow it.
+    record_seconds: PositiveInt = Field(default_factory=lambda earlier: earlier["stuck_seconds"] + 40)
     record_bytes: PositiveInt = 128 * 2**20
     result_bytes: PositiveInt = 256 * 2**10
     idempotency_seconds: PositiveInt = 3600
@@ -108,7 +110,8 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
         try:
             return cls.model_validate(values, extra="forbid")
         except ValidationError as error:
-            raise SetupError("; ".join(map(_describe, error.errors()))) from None
+            causes = [cause for cause in error.errors() if cause["type"] != "default_factory_not_called"]
+            raise SetupError("; ".join(map(_describe, causes))) from None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -25,7 +25,8 @@ from ..transport.request import SCOPE_KEY
 from ..transport.response import refuse, respond
 from ..transport.streams.listen import handle_listen
 from . import auth, host_policy, safety
-from .worker import Worker, drain_before_exit
+from .draining import drain_before_exit
+from .worker import Worker
 
 _MCP_PATHS = (PATH, PATH + "/")
 

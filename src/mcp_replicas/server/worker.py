@@ -4,11 +4,8 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import signal
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
-from typing import Any
 
 from mcp.shared.subscriptions import ServerEvent
 
@@ -30,10 +27,9 @@ from ..settings import Settings
 from ..state import current
 from ..state.backend import Backend
 from ..state.redis import RedisBackend, RedisState
-from ..transport.admission import Admission
+from ..transport.admission import Admission, RunningCall
 from ..transport.endpoint import Endpoint
 from ..transport.session_manager import SessionManager
-from ..transport.timers import spawn
 
 logger = logging.getLogger(__name__)
 
@@ -108,8 +104,15 @@ class Worker:
     def is_draining(self) -> bool:
         return self._admission.is_draining
 
-    async def drain(self) -> None:
-        await self._admission.drain(has_sessions_in_memory=bool(self.memory_sessions and self.memory_sessions.count))
+    @property
+    def running_calls(self) -> list[RunningCall]:
+        return list(self._admission.calls)
+
+    async def drain(self) -> list[RunningCall]:
+        """Returns the calls that were cut, because they outlasted the grace and could not move."""
+        return await self._admission.drain(
+            has_sessions_in_memory=bool(self.memory_sessions and self.memory_sessions.count)
+        )
 
     async def unready_reason(self) -> str | None:
         """Why this worker should get no traffic, if it should not."""
@@ -158,34 +161,3 @@ async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
         except Exception:
             logger.exception("A background task failed")
         await asyncio.sleep(interval)
-
-
-@contextlib.contextmanager
-def drain_before_exit(worker: Worker, grace: float, on_drained: Callable[[float], None]) -> Iterator[None]:
-    """Takes SIGTERM and SIGINT before the ASGI server does, and passes them on once the worker has drained.
-
-    uvicorn waits for open streams to end before it tells the app of a shutdown, and only the app can end them.
-    `on_drained` is given the seconds that are left of the grace, just before the ASGI server gets the signal.
-    """
-    loop = asyncio.get_running_loop()
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
-
-    async def drain_then_exit(number: int) -> None:
-        # gunicorn repeats SIGTERM, but a second Ctrl-C means now.
-        if not worker.is_draining:
-            deadline = loop.time() + grace
-            await worker.drain()
-            on_drained(deadline - loop.time())
-        elif number == signal.SIGTERM:
-            return
-        signal.signal(number, handlers[number])
-        signal.raise_signal(number)
-
-    for number in numbers:
-        signal.signal(number, lambda number, _: loop.call_soon_threadsafe(lambda: spawn(drain_then_exit(number))))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, handlers[number])

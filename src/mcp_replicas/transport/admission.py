@@ -37,6 +37,7 @@ class RunningCall(Protocol):
     """This is a call that has not been answered yet, as admission and cancellations see it."""
 
     caller: str
+    name: str  # the tool's, or else the method's
     request_id: RequestId
     arrived_at: float  # here, by the monotonic clock
     born_at: float  # at nginx, in seconds since the epoch
@@ -126,8 +127,11 @@ class Admission:
             return False
         return stamp.may_hand_back(request.attempt, request.headers) and not request.is_pinned
 
-    async def drain(self, *, has_sessions_in_memory: bool) -> None:
-        """Ends streams at once. Calls, and sessions in memory that are in use, get until the end of the grace."""
+    async def drain(self, *, has_sessions_in_memory: bool) -> list[RunningCall]:
+        """Ends streams at once. Calls, and sessions in memory that are in use, get until the end of the grace.
+
+        Returns the calls that it then had to cut.
+        """
         self.is_draining = True
         for stream in tuple(self.streams):
             stream.end()
@@ -137,5 +141,7 @@ class Admission:
         while (self.calls or monotonic() < self._quiet_at) and monotonic() < deadline:
             await asyncio.sleep(0.05)
         self._has_drained = True
-        for call in tuple(self.calls):
+        cut = list(self.calls)
+        for call in cut:
             call.cancel(OutcomeUnknown("the replica shut down before the call finished (MCP_REPLICAS_GRACE)"))
+        return cut

@@ -75,6 +75,7 @@ class Exchange:
         self._params = message.params or {}
         name = self._params.get("name") if message.method == "tools/call" else None
         self._tool = name if isinstance(name, str) else ""
+        self.name = self._tool or message.method
         self._response = ResponseWriter(request.send, request.accepts)
         self._channel = Channel(request, message, self._response)
         self._cancel_scope = _cancel_scope_class()()
