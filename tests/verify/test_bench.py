@@ -9,10 +9,18 @@ from starlette.responses import Response
 from mcp_replicas.errors import SetupError
 from mcp_replicas.verify.bench import generators
 from mcp_replicas.verify.bench.comparison import Bench
-from mcp_replicas.verify.bench.contenders import BY_REPLICAS, OURS, TUNED
+from mcp_replicas.verify.bench.contenders import BY_REPLICAS, OURS, TUNED, TUNED_GC
 from mcp_replicas.verify.bench.output import cpu_chart
-from mcp_replicas.verify.bench.requests import WrongAnswer, counter, final_count_checked
+from mcp_replicas.verify.bench.requests import (
+    WrongAnswer,
+    connect,
+    count_steps,
+    counter,
+    final_count_checked,
+    worst_delay_of,
+)
 from mcp_replicas.verify.bench.results import (
+    DELAY,
     MEMORY,
     NGINX_CPU,
     RATE,
@@ -47,8 +55,8 @@ def serve():
         yield start
 
 
-def result_of(case, figure, ours, peer, suite="core"):
-    return CaseResult(suite, case, "", {OURS.name: {figure: ours}, TUNED.name: {figure: peer}})
+def result_of(case, figure, ours, peer, suite="core", of=TUNED):
+    return CaseResult(suite, case, "", {OURS.name: {figure: ours}, of.name: {figure: peer}})
 
 
 @pytest.mark.parametrize(
@@ -59,6 +67,8 @@ def result_of(case, figure, ours, peer, suite="core"):
         (result_of("modern", RATE, [2000], [1000]), 2, True),
         (result_of("modern", RATE, [1000], [2000]), 0.5, False),
         (result_of("prompt", REPLICA_CPU, [200], [100], suite="wide"), 0.5, False),
+        (result_of("progress", REPLICA_CPU, [100], [140], suite="wide", of=TUNED_GC), 1.4, False),
+        (result_of("progress-paced", DELAY, [301], [5], suite="wide", of=TUNED_GC), 301, False),
         (result_of("idle-session", MEMORY, [2.1], [34]), 2.1, False),
         (result_of("idle-session", MEMORY, [0.5], [34]), 0.5, True),
     ],
@@ -113,6 +123,15 @@ def test_a_stall_counts_against_every_call_that_fell_due_during_it(serve, monkey
     latencies = generators.load_at_fixed_rate(serve(answer), counter(), rate=100, seconds=0.1)
     assert len(latencies) == 10
     assert min(latencies) > 0.2
+
+
+def test_the_delay_of_a_call_is_that_of_its_most_delayed_step(serve):
+    now = time.monotonic()
+    events = f'data: "Step 1 at {now - 50}"\n\ndata: "Step 2 at {now}"\n\ndata: {{"steps":2}}\n\n'
+    with connect(serve(lambda _: Response(events))) as connection:
+        assert 50 < worst_delay_of(count_steps(2), connection) < 100
+        with pytest.raises(WrongAnswer):
+            worst_delay_of(count_steps(3), connection)
 
 
 def test_a_missing_wrk_is_named(monkeypatch, tmp_path):

@@ -23,6 +23,8 @@ class Contender(BaseModel, frozen=True):
     profile: ProfileName = "stateless"
     """Where the profile has sessions, a peer keeps them in its memory."""
     replicas: int = 1
+    workers: int = 1
+    """Of each replica. A peer always has one."""
     tools: int = 10
     has_auth: bool = False
     needs_sse: bool = False

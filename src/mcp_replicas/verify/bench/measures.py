@@ -10,7 +10,7 @@ from statistics import quantiles
 from . import requests
 from .generators import CONNECTIONS, LAST_ANSWER_SECONDS, load_at_fixed_rate, load_at_top_rate
 from .requests import BenchRequest, WrongAnswer, connect, counter, final_count_checked, tool
-from .results import MEAN, MEMORY, NGINX_CPU, P50, P99, RATE, REDIS_CPU, REPLICA_CPU, STACK_CPU, TIME, Sample
+from .results import DELAY, MEAN, MEMORY, NGINX_CPU, P50, P99, RATE, REDIS_CPU, REPLICA_CPU, STACK_CPU, TIME, Sample
 from .running_stacks import ContenderStack
 
 Measure = Callable[[float], Sample]
@@ -24,6 +24,10 @@ IDLE_SESSIONS = 100_000
 IDLE_SESSIONS_OF_A_PEER = 10_000  # the SDK's default cap
 IDLE_SESSIONS_SECONDS = 300
 LISTENERS = 5000
+LONG_CALL = requests.count_steps(100, pause=2)
+LONG_CALLS_HELD_SECONDS = 10
+TIMING_CALLERS = 4
+TIMING_PAUSE = 0.05  # between their calls, so that they take little CPU from the stack
 STREAMS = 2000
 UNCOUNTED = 100  # the first sessions or streams pay for lazy imports and for buffers
 
@@ -88,6 +92,32 @@ def latency(stack: ContenderStack, request: BenchRequest, rate: float, seconds: 
     return {P50: percentiles[49] * 1000, P99: percentiles[98] * 1000, "offered per second": rate}
 
 
+def streaming(call: BenchRequest) -> Preparation:
+    """wrk sees a response only when it is whole. So a few more callers join it, and time each event of their calls."""
+
+    def measure(stack: ContenderStack, seconds: float) -> Sample:
+        delays: list[float] = []
+
+        def keep_calling(deadline: float) -> None:
+            with connect(stack.port) as connection:
+                delays.append(requests.worst_delay_of(call, connection))
+                while time.monotonic() + TIMING_PAUSE < deadline:
+                    time.sleep(TIMING_PAUSE)
+                    delays.append(requests.worst_delay_of(call, connection))
+
+        def work() -> tuple[int, float]:
+            started = time.monotonic()
+            with ThreadPoolExecutor(TIMING_CALLERS) as pool:
+                callers = pool.map(keep_calling, [started + seconds] * TIMING_CALLERS)
+                successes, _ = load_at_top_rate(stack.port, [call], seconds)
+                list(callers)
+            return successes + len(delays), time.monotonic() - started
+
+        return cost(stack, call, work) | {DELAY: max(delays) * 1000}
+
+    return lambda stack: partial(measure, stack)
+
+
 def eliciting(stack: ContenderStack) -> Measure:
     """Legacy calls that ask a question, whose answer is a POST of its own that may reach any replica."""
     calls = [
@@ -141,7 +171,7 @@ def timed(work: Callable[[], object]) -> Sample:
     return {TIME: time.perf_counter() - started}
 
 
-# ---- Memory: the growth of the replica's resident memory and of Redis's `used_memory`
+# ---- Memory: resident memory, except for Redis, which gives its `used_memory`
 
 
 def idle_session_memory(stack: ContenderStack) -> Sample:
@@ -162,12 +192,36 @@ def listen_stream_memory(stack: ContenderStack) -> Sample:
         return _growth_by_streams(stack, lambda: len(requests.open_listen_streams(cleanup, stack.port, STREAMS)))
 
 
+def long_call_memory(stack: ContenderStack) -> Sample:
+    """What each part holds in all while the calls stream, and how much of that came with them."""
+    streaming(requests.count_steps(2, pause=0.2))(stack)(1)  # for lazy imports and buffers
+    before = stack.memory_bytes()
+    with ExitStack() as cleanup, ThreadPoolExecutor(CONNECTIONS) as pool:
+        connections = [cleanup.enter_context(connect(stack.port)) for _ in range(STREAMS)]
+        calls = list(pool.map(partial(requests.begin_steps, LONG_CALL), connections))
+        time.sleep(LONG_CALLS_HELD_SECONDS)
+        after, read_at = stack.memory_bytes(), time.monotonic()
+        if not all(any(reported > read_at for reported in reports) for reports in calls):
+            raise WrongAnswer("calls had ended before their memory was read")
+    sample: Sample = {}
+    for role in after:
+        label = "Redis" if role == "redis" else role
+        sample[f"{label} MiB"] = after[role] / 2**20
+        sample[f"{label} KiB a call"] = (after[role] - before[role]) / STREAMS / 1024
+    return sample
+
+
 def _growth(stack: ContenderStack, add: Callable[[], int]) -> Sample:
     """The memory for each thing that `add` opens. It returns how many."""
     before = stack.memory_bytes()
     count = add()
     each = {role: (after - before[role]) / count / 1024 for role, after in stack.memory_bytes().items()}
-    return {"replica KiB": each["replica"], "Redis KiB": each["redis"], MEMORY: sum(each.values()), "count": count}
+    return {
+        "replica KiB": each["replica"],
+        "Redis KiB": each["redis"],
+        MEMORY: each["replica"] + each["redis"],
+        "count": count,
+    }
 
 
 def _growth_by_streams(stack: ContenderStack, open_streams: Callable[[], int]) -> Sample:

@@ -84,6 +84,17 @@ def counter(name: str = "counter") -> BenchRequest:
     return BenchRequest("tools/call", {"name": name, "arguments": {"name": "bench"}}, ('"count":',))
 
 
+def count_steps(steps: int, pause: float = 0) -> BenchRequest:
+    params = {"name": "count_steps", "arguments": {"steps": steps, "pause": pause}, "_meta": {"progressToken": 1}}
+    return BenchRequest("tools/call", params, (*(f'"Step {step + 1} at' for step in range(steps)), f'"steps":{steps}'))
+
+
+def reported_at(event: bytes) -> float | None:
+    """When `count_steps` reported this event, if it is one of its steps."""
+    match = re.search(rb'"Step \d+ at ([\d.]+)"', event)
+    return float(match[1]) if match else None
+
+
 INITIALIZE = BenchRequest(
     "initialize", Conversation(LEGACY, protocol.ELICITATION).opening()["params"], ('"serverInfo"',), LEGACY
 )
@@ -127,6 +138,23 @@ def open_get_streams(cleanup: ExitStack, port: int, sessions: list[str]) -> int:
         if response.status != 200:
             raise WrongAnswer(f"GET was answered with {response.status}")
     return len(sessions)
+
+
+def worst_delay_of(call: BenchRequest, connection: HttpConnection) -> float:
+    """Makes a call of `count_steps`. Returns the longest time from the report of a step to its arrival here."""
+    response = call.post(connection)
+    arrivals = [(event, time.monotonic()) for event in SseParser().read(response.chunks())]
+    call.verify(response.status, b"".join(event for event, _ in arrivals))
+    return max(arrived - reported for event, arrived in arrivals if (reported := reported_at(event)))
+
+
+def begin_steps(call: BenchRequest, connection: HttpConnection) -> Iterator[float]:
+    """Begins a call of `count_steps` and waits for its first step. Returns when each of the others was reported."""
+    response = call.post(connection)
+    reports = filter(None, map(reported_at, SseParser().read(response.chunks())))
+    if not next(reports, None):
+        raise WrongAnswer(f"a streaming call was answered with {response.status} and no progress")
+    return reports
 
 
 def call_and_confirm(call: BenchRequest, caller: HttpConnection, answerer: HttpConnection) -> bool:

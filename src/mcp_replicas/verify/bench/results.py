@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from .contenders import BY_REPLICAS, OURS, TUNED
+from .contenders import BY_REPLICAS, OURS, TUNED, TUNED_GC
 
 Sample = dict[str, float]
 
@@ -18,6 +18,7 @@ RATE = "per second"
 P50 = "p50 ms"
 P99 = "p99 ms"
 MEAN = "mean ms"
+DELAY = "worst delay ms"
 MEMORY = "total KiB"
 TIME = "seconds"
 
@@ -58,11 +59,15 @@ RATIOS = {
     ("legacy-stateless", REPLICA_CPU): 5,
     ("legacy-session", REPLICA_CPU): 2.5,
     ("claimed", REPLICA_CPU): 1.5,
+    ("progress", REPLICA_CPU): 1.5,
+    ("progress-paced", REPLICA_CPU): 1.5,
     ("modern", RATE): 2,
     ("three-replicas", RATE): 2,
     ("fixed-rate", P99): 1,
 }
 CEILINGS = {
+    ("progress", DELAY): 300,
+    ("progress-paced", DELAY): 300,
     ("idle-session", MEMORY): 2,
     ("get-stream", MEMORY): 25,
     ("listen-stream", MEMORY): 25,
@@ -73,8 +78,9 @@ CEILINGS = {
 
 
 def advantage(result: CaseResult, figure: str) -> float:
-    """How many times better than the tuned SDK mcp-replicas is."""
-    ours, peer = result.median(OURS.name, figure), result.median(TUNED.name, figure)
+    """How many times better mcp-replicas is than the tuned SDK, which in some cases runs only with our GC."""
+    tuned = TUNED if TUNED.name in result.runs else TUNED_GC
+    ours, peer = result.median(OURS.name, figure), result.median(tuned.name, figure)
     better, worse = (ours, peer) if figure == RATE else (peer, ours)
     return better / worse if worse else math.nan  # a run too short for the kernel's CPU clock
 
@@ -84,7 +90,7 @@ def judge_targets(results: Sequence[CaseResult]) -> Iterator[TargetVerdict]:
         for figure in result.runs.get(OURS.name, ()):
             reach = RATIOS.get((result.case, figure))
             if result.suite == "wide" and figure in (REPLICA_CPU, MEAN, TIME):
-                reach = 1  # no such case may be slower than the peer
+                reach = reach or 1  # no such case may be slower than the peer
             if reach:
                 ratio = advantage(result, figure)
                 yield TargetVerdict(result.case, figure, ratio, float(reach), True, ratio >= reach)

@@ -51,8 +51,10 @@ class ContenderStack:
         self.cleanup = cleanup
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self.port = free_port()
-        settings = variables(profile=contender.profile, workers=1, tokens=TOKEN if contender.has_auth else "")
-        settings |= variables(grace=0.1)  # no call is running when the stack stops
+        settings = variables(
+            profile=contender.profile, workers=contender.workers, tokens=TOKEN if contender.has_auth else ""
+        )
+        settings |= variables(grace=0.1)  # no caller is waiting when the stack stops
         if contender.app != "ours":
             # A peer keeps no records, but the settings are valid only if records outlast four timeouts.
             settings |= variables(replica_timeout=PEER_TIMEOUT, record_seconds=5 * PEER_TIMEOUT)
@@ -77,10 +79,13 @@ class ContenderStack:
     def memory_bytes(self) -> dict[Role, int]:
         [redis] = self._stack.of("redis")
         in_redis = int(high_availability.info(self._stack.runtime, redis, "memory")["used_memory"])
-        return {"replica": sum(process.memory_info().rss for process in self._processes("replica")), "redis": in_redis}
+        return {"replica": self._resident_bytes("replica"), "nginx": self._resident_bytes("nginx"), "redis": in_redis}
 
     def open_files(self) -> int:
         return sum(process.num_fds() for process in self._processes("replica"))
+
+    def _resident_bytes(self, role: Role) -> int:
+        return sum(process.memory_info().rss for process in self._processes(role))
 
     def _processes(self, role: Role) -> list[psutil.Process]:
         leaders = self._leaders[role]

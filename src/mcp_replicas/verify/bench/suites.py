@@ -10,6 +10,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+from ...deploy.deployment import DEFAULT_WORKERS
 from ...deploy.launcher import MCP_REPLICAS, run, treat_sigterm_as_ctrl_c, without_settings
 from ...deploy.ports import free_port
 from ...errors import SetupError
@@ -22,7 +23,7 @@ from .contenders import BY_REPLICAS, DEFAULTS, FASTMCP, FLOOR, OURS, TUNED, TUNE
 from .generators import CONNECTIONS, find_wrk
 from .measures import Measure, Preparation, repeating, timed, top_rate
 from .output import write_reports
-from .requests import INITIALIZE, BenchRequest, WrongAnswer, counter, tool
+from .requests import INITIALIZE, BenchRequest, WrongAnswer, count_steps, counter, tool
 from .results import RATE, CaseResult, Sample
 from .running_stacks import ContenderStack, start_all
 
@@ -65,7 +66,7 @@ def _at_half_the_peers_rate(seconds: float, cleanup: ExitStack) -> dict[str, Mea
 
 
 def memory(bench: Bench) -> None:
-    """What an idle session or an open stream holds."""
+    """What an idle session, an open stream or a long call holds."""
 
     def once(take_sample: Callable[[ContenderStack], Sample]) -> Preparation:
         return lambda stack: lambda _: take_sample(stack)
@@ -80,6 +81,13 @@ def memory(bench: Bench) -> None:
         ("listen-stream", "a subscriptions/listen stream", pair(), measures.listen_stream_memory),
     ):
         bench.compare(case, f"{method}; one run", contenders, once(take_sample))
+    bench.compare(
+        "long-calls",
+        f"{measures.STREAMS:,} streaming calls open at once, with an event every 2 to 4 s, "
+        f"on 3 replicas of {DEFAULT_WORKERS} workers; one run",
+        [OURS.but(replicas=3, workers=DEFAULT_WORKERS)],
+        once(measures.long_call_memory),
+    )
 
 
 def wide(bench: Bench) -> None:
@@ -87,6 +95,7 @@ def wide(bench: Bench) -> None:
     bench = replace(bench, seconds=bench.seconds / 2)  # there are many
     _large_messages(bench)
     _features(bench)
+    _progress(bench)
     _many_clients(bench)
 
 
@@ -103,17 +112,11 @@ def _large_messages(bench: Bench) -> None:
 def _features(bench: Bench) -> None:
     read = BenchRequest("resources/read", {"uri": "notes://bees"}, ("A note on bees",))
     prompt = BenchRequest("prompts/get", {"name": "note", "arguments": {"topic": "bees"}}, ("A note on bees",))
-    steps = BenchRequest(
-        "tools/call",
-        {"name": "count_steps", "arguments": {"steps": STEPS}, "_meta": {"progressToken": 1}},
-        (*(f'"Step {step + 1}"' for step in range(STEPS)), f'"steps":{STEPS}'),
-    )
     bench.compare("sync-tool", "a counter call of a plain def", pair(), repeating(counter("sync_counter")))
     bench.compare("resource", "resources/read of a template", pair(), repeating(read))
     bench.compare("prompt", "prompts/get", pair(), repeating(prompt))
     bench.compare("auth", "a counter call with a static bearer token", pair(has_auth=True), repeating(counter()))
     bench.compare("handshake", "initialize and initialized, in shared", pair(profile="shared"), repeating(INITIALIZE))
-    bench.compare("progress", f"a call that reports {STEPS} steps over SSE", pair(needs_sse=True), repeating(steps))
     bench.compare(
         "elicitation",
         f"a legacy call with one question, {measures.ELICITING_CALLERS} callers, "
@@ -122,6 +125,13 @@ def _features(bench: Bench) -> None:
         measures.eliciting,
     )
     bench.compare("single-client", "counter calls, one after another", pair(), measures.single_client)
+
+
+def _progress(bench: Bench) -> None:
+    contenders = [OURS, TUNED_GC.but(needs_sse=True)]
+    for case, when, pause in (("progress", "at once", 0), ("progress-paced", "50 to 100 ms apart", 0.05)):
+        method = f"a call that reports {STEPS} steps over SSE, {when}; the delay is from a report to its arrival"
+        bench.compare(case, method, contenders, measures.streaming(count_steps(STEPS, pause)))
 
 
 def _many_clients(bench: Bench) -> None:

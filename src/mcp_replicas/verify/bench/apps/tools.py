@@ -1,5 +1,8 @@
 """The one server that every contender runs. They differ only in their `Counts`."""
 
+import asyncio
+import random
+import time
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol
 
@@ -79,9 +82,12 @@ async def produce(length: int) -> str:
 
 
 @replayable
-async def count_steps(steps: int, ctx: Context) -> dict[str, int]:
+async def count_steps(steps: int, pause: float, ctx: Context) -> dict[str, int]:
+    """The steps are one to two pauses apart. Each says when it was reported, by the clock that all processes share."""
     for step in range(1, steps + 1):
-        await ctx.report_progress(step, steps, f"Step {step}")
+        if pause and step > 1:
+            await asyncio.sleep(random.uniform(pause, 2 * pause))
+        await ctx.report_progress(step, steps, f"Step {step} at {time.monotonic()}")
     return {"steps": steps}
 
 
