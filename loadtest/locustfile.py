@@ -87,3 +87,43 @@ class ConfirmingModernUser(ModernUser):
 class ConfirmingLegacyUser(LegacyUser):
     confirms = True
     weight = 1
+
+
+class SlowUser(McpUser):
+    """Makes calls that take seconds, so that a fault finds many of them running. Only the drills have such users."""
+
+    abstract = True
+    is_slow = True
+
+    @task(8)
+    def add_in_silence(self) -> None:
+        self.call("slow_counter", {"name": self.counter, "seconds": self.random_seconds()})
+
+    @task(8)
+    def add_with_progress(self) -> None:
+        self.call("streaming_counter", {"name": self.counter, "seconds": self.random_seconds()})
+
+    @task
+    def add_and_block_the_loop(self) -> None:
+        self.call("blocking_counter", {"name": self.counter, "seconds": 0.2})
+
+    @task(2)
+    def send_order_slowly(self) -> None:
+        order = f"loadtest-{uuid4().hex}"
+        self.call("send_order", {"name": order, "seconds": self.random_seconds()}, order=order)
+
+
+class SlowModernUser(SlowUser):
+    era = "modern"
+
+
+class SlowLegacyUser(SlowUser):
+    era = "legacy"
+
+
+class SlowModernJsonUser(SlowModernUser):
+    json_only = True
+
+
+class SlowLegacyJsonUser(SlowLegacyUser):
+    json_only = True

@@ -1,15 +1,17 @@
 """The counter service: an ordinary MCP server whose state lives in `Counter` and `Store`."""
 
 import asyncio
+import contextvars
+import math
 import os
 import socket
-from contextvars import Context
+import time
 from typing import Annotated, Any
 
 from mcp import MCPError
 from mcp.server import MCPServer
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
-from mcp.server.mcpserver import Elicit, Resolve
+from mcp.server.mcpserver import Context, Elicit, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import INVALID_PARAMS, ToolAnnotations
 from pydantic import BaseModel, Field
@@ -20,12 +22,27 @@ REPLICA = os.environ.get("MCP_REPLICAS_REPLICA") or socket.gethostname()
 HOUR = 3600
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+Seconds = Annotated[float, Field(ge=0, le=60)]
+
+# The arguments of the tools that take anything but `name`.
+ARGUMENTS = {
+    "session_counter": [],
+    "place_order": ["name", "counter"],
+    "send_order": ["name", "seconds"],
+    "slow_counter": ["name", "seconds"],
+    "streaming_counter": ["name", "seconds"],
+    "blocking_counter": ["name", "seconds"],
+}
 
 
 class Count(BaseModel):
     count: int
     replica: str
     pid: int
+
+
+class TwoCounts(Count):
+    first_count: int
 
 
 class Confirmation(BaseModel):
@@ -35,7 +52,7 @@ class Confirmation(BaseModel):
 async def refuse_unknown_arguments(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
     """The SDK drops arguments it does not know, so a misspelt `name` would raise the default counter."""
     if ctx.method == "tools/call" and ctx.params and isinstance(arguments := ctx.params.get("arguments"), dict):
-        known = {"session_counter": [], "place_order": ["name", "counter"]}.get(str(ctx.params.get("name")), ["name"])
+        known = ARGUMENTS.get(str(ctx.params.get("name")), ["name"])
         for argument in arguments:
             if argument not in known:
                 raise MCPError(INVALID_PARAMS, f"Unknown argument {argument[:100]!r}")
@@ -103,11 +120,13 @@ async def place_order(name: Name, counter: Name = "default") -> Count:
 
 
 @mcp.tool()
-async def send_order(name: Name) -> Count:
+async def send_order(name: Name, seconds: Seconds = 0) -> Count:
     """Add one to an order each time this runs. It stands for a tool that must not run twice, such as a payment."""
     write = orders.update(name, lambda count: count + 1, default=0, ttl=HOUR)
     # An empty context detaches the write from this call, so that a second run would show, as a second payment would.
-    return counted(await asyncio.create_task(write, context=Context()))
+    count = await asyncio.create_task(write, context=contextvars.Context())
+    await asyncio.sleep(seconds)
+    return counted(count)
 
 
 @mcp.tool(annotations=ToolAnnotations(read_only_hint=True))
@@ -121,3 +140,40 @@ async def read_order(name: Name) -> Count:
 async def delete_order(name: Name) -> Count:
     """Delete an order, and answer 1 if it existed."""
     return counted(int(await orders.delete(name)))
+
+
+# The drills call the tools below. A second run of one must skip its first write, and still make its last.
+
+
+def counted_twice(first_count: int, count: int) -> TwoCounts:
+    return TwoCounts(first_count=first_count, count=count, replica=REPLICA, pid=os.getpid())
+
+
+@mcp.tool()
+@replayable
+async def slow_counter(seconds: Seconds, name: Name = "default") -> TwoCounts:
+    """Add one to a counter, wait in silence, and add one more."""
+    first_count = await Counter(name).add()
+    await asyncio.sleep(seconds)
+    return counted_twice(first_count, await Counter(name).add())
+
+
+@mcp.tool()
+@replayable
+async def streaming_counter(ctx: Context, seconds: Seconds, name: Name = "default") -> TwoCounts:
+    """Add one to a counter, report progress about twice a second while waiting, and add one more."""
+    first_count = await Counter(name).add()
+    total = math.ceil(seconds * 2)
+    for done in range(1, total + 1):
+        await asyncio.sleep(seconds / total)
+        await ctx.report_progress(done, total)
+    return counted_twice(first_count, await Counter(name).add())
+
+
+@mcp.tool()
+@replayable
+async def blocking_counter(seconds: Annotated[float, Field(ge=0, le=1)], name: Name = "default") -> TwoCounts:
+    """Add one to a counter, block the event loop as a careless tool does, and add one more."""
+    first_count = await Counter(name).add()
+    time.sleep(seconds)
+    return counted_twice(first_count, await Counter(name).add())

@@ -10,6 +10,8 @@ from mcp_replicas.verify.checker.history import (
     CONFIRMED_ADD,
     READ,
     SESSION_ADD,
+    SLOW_ADD,
+    STREAMING_ADD,
     Call,
     History,
 )
@@ -178,6 +180,52 @@ def test_only_in_shared_must_sessions_survive_faults():
     assert not broken(calls, 1, profile="sticky", faults=True)
 
 
+def twice(first, second, tool=SLOW_ADD, **fields):
+    return ok(second, 0, 9, tool, first_value=first, **fields)
+
+
+def test_a_slow_call_counts_as_two_increments():
+    assert not broken([twice(1, 3), ok(2, 4)], 3)
+    assert totals([twice(2, 3)], 3) == {"lost": 0, "duplicated": 1}  # a second run made the first write again
+    assert totals([twice(1, 1)], 1) == {"lost": 1, "duplicated": 0}  # it took the last write for the first
+    assert set(broken([twice(2, 1)], 2)) == {"order"}
+
+
+@pytest.mark.parametrize(("final", "kinds"), [(1, set()), (3, set()), (4, {"extra"})])
+def test_an_unknown_slow_call_may_count_up_to_twice(final, kinds):
+    assert set(broken([ok(1, 0), unknown(1, SLOW_ADD)], final, faults=True)) == kinds
+
+
+@pytest.mark.parametrize(("progress", "said"), [((1, 2, 1, 2, 3), "1 after 2"), ((1, 2, 2, 3), "2 after 2")])
+def test_progress_that_does_not_rise_strictly_is_caught(progress, said):
+    found = broken([twice(1, 2, STREAMING_ADD, progress=progress)], 2, faults=True)
+    assert set(found) == {"progress"}
+    assert found["progress"].examples[0].endswith(said)
+
+
+def test_progress_may_skip_steps_but_a_stream_must_show_some():
+    assert not broken([twice(1, 2, STREAMING_ADD, progress=(1, 4))], 2)
+    assert not broken([twice(1, 2, STREAMING_ADD, json_only=True)], 2)
+    assert set(broken([twice(1, 2, STREAMING_ADD)], 2)) == {"no_progress"}
+
+
+@pytest.mark.parametrize("wrong", [ok(2, 1, responses=2), unknown(1, responses=0)])
+@pytest.mark.parametrize("faults", [False, True])
+def test_a_body_with_no_response_or_several_is_caught(wrong, faults):
+    assert set(broken([ok(1, 0), wrong], 2, faults=faults, cuts=faults)) - {"errors"} == {"responses"}
+
+
+@pytest.mark.parametrize("cut", [ok(2, 1, was_cut=True), unknown(1, was_cut=True)])
+def test_a_cut_body_is_caught_even_if_the_result_came(cut):
+    assert set(broken([ok(1, 0), cut], 2, faults=True)) == {"cut"}
+    assert not broken([ok(1, 0), cut], 2, faults=True, cuts=True)
+
+
+def test_in_sticky_only_a_legacy_body_may_be_cut():
+    assert not broken([ok(1, 0, was_cut=True, era="legacy")], 1, faults=True, profile="sticky")
+    assert set(broken([ok(1, 0, was_cut=True)], 1, faults=True, profile="sticky")) == {"cut"}
+
+
 def test_for_another_tool_the_verdict_claims_nothing_about_counts():
     verdict = check(History([ok(None, 0, tool="search")], counted=False))
     assert verdict.passed
@@ -188,7 +236,7 @@ def test_for_another_tool_the_verdict_claims_nothing_about_counts():
 def test_a_history_is_read_back_exactly_and_a_half_written_batch_waits(tmp_path):
     path = tmp_path / "history"
     writer, reader = HistoryWriter(path), HistoryReader(path)
-    calls = [ok(1, 0.1 + 0.2), unknown(1, hung=True)]
+    calls = [ok(1, 0.1 + 0.2), unknown(1, hung=True, progress=(1, 2.5))]
     for call in calls:
         writer.add(call)
         writer.flush()

@@ -1,4 +1,4 @@
-"""The checker's rules for `Store` and for the tool that is not replayable, and what each fault may cost."""
+"""The checker's rules for `Store` and for the tool that is not replayable."""
 
 import random
 
@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 
 from mcp_replicas.verify.checker.checker import check
 from mcp_replicas.verify.checker.history import (
-    ADD,
-    CONFIRMED_ADD,
     DELETE_ORDER,
     PLACE_ORDER,
     READ,
@@ -19,8 +17,6 @@ from mcp_replicas.verify.checker.history import (
     Call,
     History,
 )
-from mcp_replicas.verify.drills.drill import promises
-from mcp_replicas.verify.drills.faults import FAULTS
 from mcp_replicas.verify.load.recorder import SLOW_SECONDS, FollowUps
 
 TOOLS = {"place": PLACE_ORDER, "send": SEND_ORDER, "read": READ_ORDER, "delete": DELETE_ORDER, "update": STORED_ADD}
@@ -231,34 +227,3 @@ def test_an_order_that_a_late_attempt_may_still_write_is_read_later(monkeypatch,
     assert [follow_ups.take_due(), follow_ups.take_due()] == [(READ_ORDER, "plain"), None]
     follow_ups.stop_waiting()
     assert follow_ups.take_due() == (READ_ORDER, "doubtful")
-
-
-def faults_that_allow(tool, outcome, start=2, **fields):
-    """The fault begins at 1."""
-    calls = [Call(tool, outcome, start, 3, **fields)]
-    allowing = {
-        name
-        for name, fault in FAULTS.items()
-        if not any(finding.count for finding in promises(fault, calls, 1, 9, is_sticky=False))
-    }
-    return allowing - {"restart-nginx", "freeze-redis"}  # in which any call may fail
-
-
-def test_only_the_loss_of_its_worker_may_leave_the_tool_that_is_not_replayable_unknown():
-    replicas = {"kill-worker", "kill-replica", "freeze-replica", "freeze-replica-long", "cut-network", "cut-redis"}
-    assert faults_that_allow(SEND_ORDER, "unknown") == replicas
-    assert faults_that_allow(SEND_ORDER, "failed") == {"fill-redis"}
-    assert faults_that_allow(ADD, "unknown") == set()
-
-
-def test_a_full_redis_may_refuse_writes_and_nothing_else():
-    assert faults_that_allow(ADD, "failed") == {"fill-redis"}
-    assert faults_that_allow(READ, "failed") == faults_that_allow(READ_ORDER, "failed") == set()
-    assert faults_that_allow(PLACE_ORDER, "unknown") == set()
-    assert faults_that_allow(PLACE_ORDER, "unknown", start=0) == {"fill-redis"}  # between its two writes
-    assert "fill-redis" in faults_that_allow(SEND_ORDER, "unknown", start=0)
-
-
-def test_a_replica_without_redis_may_not_keep_a_call_until_it_fails():
-    assert "cut-redis" not in faults_that_allow(ADD, "failed", under_way=True)
-    assert "cut-redis" in faults_that_allow(CONFIRMED_ADD, "unknown", under_way=True)

@@ -36,17 +36,6 @@ assert Claims.claim
 Claims.claim = claim_is_always_granted
 """
 
-# So that a kill is sure to find calls that have had their effect and have not answered.
-WITH_SLOW_SENDING = """
-async def answer_late(ctx, call_next):
-    result = await call_next(ctx)
-    if ctx.method == "tools/call" and ctx.params["name"] == "send_order":
-        await asyncio.sleep(0.5)
-    return result
-
-mcp.middleware.append(answer_late)
-"""
-
 APPENDING = """
 import os
 import time
@@ -63,8 +52,10 @@ def append(line: str) -> str:
 """
 
 
-def drill(stack, *faults, check=True):
-    done = stack.cli("drill", "--users", 12, *(f"--fault={fault}" for fault in faults), check=check)
+def drill(stack, *faults, check=True, slow_users=40):
+    # The longest calls outlast a heartbeat, so that the response to a silent one has begun.
+    options = ["--users", 12, "--slow-users", slow_users, "--longest-call", "5s"]
+    done = stack.cli("drill", *options, *(f"--fault={fault}" for fault in faults), check=check)
     return done, json.loads(max((stack.folder / "reports").glob("drill-*.json")).read_text())
 
 
@@ -80,10 +71,11 @@ def drill(stack, *faults, check=True):
 def test_the_stack_hides_faults(tmp_path, runtime, profile, faults):
     with running_stack(tmp_path, profile=profile, runtime=runtime, replicas=2, workers=1) as stack:
         _, report = drill(stack, *faults)
-    assert [(row["fault"], row["errors"], row["lost"], row["duplicated"]) for row in report["summary"]] == [
-        (fault, "0", "0", "0") for fault in faults
+    assert [(row["fault"], row["errors"], row["cut"], row["lost"], row["duplicated"]) for row in report["summary"]] == [
+        (fault, "0", "0", "0", "0") for fault in faults
     ]
     assert all(run["marks"] and run["figures"]["ok"] > 100 for run in report["runs"])
+    assert all(row["long calls"] != "0" for row in report["summary"])
 
 
 @pytest.mark.slow
@@ -105,7 +97,7 @@ def test_without_deduplication_the_drill_reports_duplicates(tmp_path):
     counter = (ROOT / "services/counter/server.py").read_text()
     (tmp_path / "server.py").write_text(counter + WITHOUT_DEDUPLICATION)
     with running_stack(tmp_path, "server.py", replicas=1) as stack:
-        done, report = drill(stack, "drop-replies", check=False)
+        done, report = drill(stack, "drop-replies", check=False, slow_users=0)
     assert done.returncode == 1 and "FAIL" in done.stdout
     assert report["runs"][0]["verdict"]["duplicated"] > 0
 
@@ -113,9 +105,9 @@ def test_without_deduplication_the_drill_reports_duplicates(tmp_path):
 @pytest.mark.slow
 def test_without_claims_the_drill_reports_a_tool_that_ran_twice(tmp_path):
     counter = (ROOT / "services/counter/server.py").read_text()
-    (tmp_path / "server.py").write_text(counter + WITH_SLOW_SENDING + WITHOUT_CLAIMS)
+    (tmp_path / "server.py").write_text(counter + WITHOUT_CLAIMS)
     with running_stack(tmp_path, "server.py", replicas=2, workers=1) as stack:
-        done, report = drill(stack, "kill-worker", check=False)
+        done, report = drill(stack, "kill-worker", check=False, slow_users=100)
     assert done.returncode == 1
     assert [finding["kind"] for finding in report["runs"][0]["verdict"]["findings"] if finding["count"]] == [
         "ran_twice"
@@ -126,7 +118,7 @@ def test_without_claims_the_drill_reports_a_tool_that_ran_twice(tmp_path):
 @pytest.mark.timeout(400)
 def test_an_interrupted_drill_leaves_the_stack_as_it_was(tmp_path, runtime):
     def interrupt(fault, has_begun):
-        command = [sys.executable, "-m", "mcp_replicas", "drill", "--users", "2", "--fault", fault]
+        command = [sys.executable, "-m", "mcp_replicas", "drill", "--users=2", "--slow-users=0", "--fault", fault]
         with subprocess.Popen(command, cwd=tmp_path) as running:
             try:
                 eventually(has_begun, 120)  # the drill may first start a replica

@@ -23,17 +23,20 @@ from mcp_replicas.deploy.ports import free_port
 from mcp_replicas.errors import SetupError
 from mcp_replicas.verify.checker.history import (
     ADD,
+    BLOCKING_ADD,
     CONFIRMED_ADD,
     COUNTER_ADDS,
+    DOUBLE_ADDS,
     ORDER_TOOLS,
     READ,
     SESSION_ADD,
     STORED_ADD,
+    STREAMING_ADD,
     Call,
     History,
 )
 from mcp_replicas.verify.client.answers import CallError, count_in
-from mcp_replicas.verify.client.blocking import McpClient
+from mcp_replicas.verify.client.blocking import PROGRESS_TOKEN, McpClient
 from mcp_replicas.verify.client.sse import SseParser
 from mcp_replicas.verify.client.target import Target
 from mcp_replicas.verify.demo import servers
@@ -93,10 +96,24 @@ def test_two_workers_exercise_both_eras_and_end_with_an_exact_count(sticky, monk
     verdict = judge(plan, load.history).verdict
     assert (verdict.violations, verdict.unverified) == ([], ())
     assert load.history.final == sum(call.tool in COUNTER_ADDS for call in load.history.calls)
-    assert all(call.under_way for call in load.history.calls if call.tool == CONFIRMED_ADD)
     assert not any(child.is_running() for child in locusts)
     last_calls = {call.order: call for call in sorted(load.history.calls, key=lambda call: call.start) if call.order}
     assert {(call.tool, call.value) for call in last_calls.values()} == {("read_order", 0)}  # none is left behind
+
+
+@pytest.mark.slow
+def test_slow_users_come_on_top_of_the_others_and_are_of_every_kind(sticky):
+    plan = Plan(sticky, users=2, slow_users=40, longest_call=2, headers=AUTHORIZED)
+    eras, accepts = ("modern", "legacy"), (False, True)
+    everything = {(tool, era, json_only) for tool in DOUBLE_ADDS for era in eras for json_only in accepts}
+    everything -= {kind for kind in everything if kind[0] == BLOCKING_ADD}  # too rare to wait for in each kind
+    with generate_load(plan) as load:
+        wait_until(lambda: {(call.tool, call.era, call.json_only) for call in load.calls_so_far()} > everything)
+        wait_until(lambda: {ADD, BLOCKING_ADD} <= {call.tool for call in load.calls_so_far()})
+    calls = load.history.calls
+    assert judge(plan, load.history).verdict.violations == []
+    assert len({call.session for call in calls if call.seconds} - {""}) == 20
+    assert {call.progress for call in calls if call.tool == STREAMING_ADD} == {(), (1, 2, 3, 4)}
 
 
 def test_the_web_uis_stop_button_ends_the_run_in_a_verdict_that_shows_no_secret(sticky, tmp_path, capsys, monkeypatch):
@@ -375,27 +392,80 @@ def failure_of(client, timeout=10):
 
 
 @pytest.mark.parametrize(
-    ("answer", "outcome", "under_way"),
+    ("answer", "outcome"),
     [
-        (whole(200, error("not_applied")), "failed", False),
-        (whole(503, error("not_applied")), "failed", False),
-        (whole(429), "failed", False),
-        (whole(409, error("unknown")), "unknown", False),
-        (whole(200, error(None)), "unknown", False),
-        (whole(502, padding="<html>"), "unknown", False),
-        (whole(200), "unknown", False),
-        (whole(200, COUNTED | {"id": "another"}), "unknown", False),
-        (whole(200, {"result": COUNTED["result"] | {"isError": True}}), "unknown", False),
-        (whole(200, {"result": {"content": []}}), "unknown", False),
-        (lambda _: b"not HTTP", "unknown", False),
-        (whole(200, error("unknown"), padding=" "), "unknown", True),
-        (cut_stream(": heartbeat\n\n"), "unknown", True),
+        (whole(200, error("not_applied")), "failed"),
+        (whole(503, error("not_applied")), "failed"),
+        (whole(429), "failed"),
+        (whole(409, error("unknown")), "unknown"),
+        (whole(200, error(None)), "unknown"),
+        (whole(502, padding="<html>"), "unknown"),
+        (whole(200), "unknown"),
+        (whole(200, COUNTED | {"id": "another"}), "unknown"),
+        (whole(200, {"result": COUNTED["result"] | {"isError": True}}), "unknown"),
+        (whole(200, {"result": {"content": []}}), "unknown"),
+        (lambda _: b"not HTTP", "unknown"),
+        (whole(200, error("unknown"), padding=" "), "unknown"),
+        (cut_stream(": heartbeat\n\n"), "unknown"),
     ],
 )
-def test_an_answer_without_a_count_is_failed_only_where_that_is_certain(answer, outcome, under_way):
+def test_an_answer_without_a_count_is_failed_only_where_that_is_certain(answer, outcome):
     with scripted(answer) as (url, _):
-        failure, trace = failure_of(McpClient(Target(url)))
-    assert (failure.outcome, trace.under_way, failure.hung) == (outcome, under_way, False)
+        failure, _ = failure_of(McpClient(Target(url)))
+    assert (failure.outcome, failure.hung) == (outcome, False)
+
+
+RESULT = json.dumps({"id": 1, **COUNTED})
+STREAM = "content-type: text/event-stream\r\n"
+
+
+def progress_event(progress):
+    params = {"progressToken": PROGRESS_TOKEN, "progress": progress}
+    return f"data: {json.dumps({'method': 'notifications/progress', 'params': params})}\n\n"
+
+
+def recorded(answer, **options):
+    with scripted(answer) as (url, requests), McpClient(Target(url), **options) as client:
+        return CallRecorder(client).call(ADD, {}), requests[0][1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome", "responses", "was_cut"),
+    [
+        (whole(200, padding=f" \n{RESULT}\n "), "ok", 1, False),
+        (whole(200, padding=f"{RESULT} {RESULT}"), "unknown", 2, False),
+        (whole(200, padding="  "), "unknown", 0, False),
+        (lambda _: b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\n \r\n", "unknown", 1, True),
+        (whole(200, headers=STREAM, padding=f"data: {RESULT}\n\n" * 2), "ok", 2, False),
+        (whole(200, headers=STREAM, padding=progress_event(1)), "unknown", 0, False),
+        (cut_stream(progress_event(1)), "unknown", 1, True),
+        (cut_stream(f"data: {RESULT}\n\n"), "ok", 1, True),
+    ],
+)
+def test_what_is_wrong_with_a_body_is_recorded(answer, outcome, responses, was_cut):
+    call, _ = recorded(answer)
+    assert (call.outcome, call.responses, call.was_cut) == (outcome, responses, was_cut)
+
+
+def test_progress_is_recorded_as_it_came_without_the_event_that_was_cut():
+    events = f"{progress_event(2)}\n\n{progress_event(3)[:30]}\nevent: cut\n\n{progress_event(1)}data: {RESULT}\n\n"
+    call, _ = recorded(whole(200, headers=STREAM, padding=events))
+    assert (call.outcome, call.progress, call.responses) == ("ok", (2, 1), 1)
+
+
+def test_a_json_only_client_takes_no_stream():
+    call, headers = recorded(whole(200, headers=STREAM, padding=f"data: {RESULT}\n\n"), json_only=True)
+    assert (call.outcome, headers["accept"]) == ("unknown", "application/json")
+
+
+def test_only_a_json_rpc_error_has_a_code():
+    assert [recorded(answer)[0].code for answer in (whole(200, error("unknown")), whole(502))] == [-1, None]
+
+
+def test_a_stream_that_is_left_open_after_its_result_does_not_hang_the_call():
+    left_open = whole(200, headers=STREAM, padding=f"data: {RESULT}\n\n ")
+    call, _ = recorded(lambda request_id: left_open(request_id)[:-1])
+    assert (call.outcome, call.was_cut) == ("ok", False)
 
 
 def test_a_short_key_that_the_server_echoes_is_hidden():
@@ -436,7 +506,7 @@ def test_a_stream_that_cannot_be_resumed_is_unknown_whatever_the_status(then, lo
 def test_silence_on_a_resumed_stream_is_a_hang():
     with scripted(*HANDSHAKE, RESUMABLE, silence, whole(200)) as (url, _):
         failure, trace = failure_of(McpClient(Target(url), "legacy"), timeout=0.5)
-    assert (failure.outcome, failure.hung, trace.under_way) == ("unknown", True, True)
+    assert (failure.outcome, failure.hung, trace.was_cut) == ("unknown", True, True)
 
 
 def test_a_lost_session_is_recorded_and_replaced():
@@ -461,7 +531,8 @@ def test_https_is_trusted_only_with_the_ca_file(tmp_path):
 
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
 def test_events_parse_the_same_wherever_the_stream_is_split(ending):
-    text = b": hi\n\nid: 1\ndata: a\ndata:b\n\ndata: c\n\nid: 2\ndata: cut".replace(b"\n", ending)
+    text = b": hi\n\nid: 1\ndata: a\ndata:b\n\nevent: message\ndata: c\n\nid: 2\ndata: {\nevent: cut\n\n\nid: 3\nd"
+    text = text.replace(b"\n", ending)
     for split in range(1, len(text)):
         stream = SseParser()
         assert list(stream.read([text[:split], text[split:]])) == [b"a\nb", b"c"]
@@ -474,7 +545,7 @@ def test_events_parse_the_same_wherever_the_stream_is_split(ending):
 def test_a_report_holds_several_runs_with_their_marks_and_escapes_what_servers_say(tmp_path):
     calls = [
         Call(ADD, "ok", 100.0, 100.01, 1, "<script>a"),
-        Call(ADD, "unknown", 100.5, 102.5, under_way=True, error="<script>b"),
+        Call(ADD, "unknown", 100.5, 102.5, error="<script>b"),
         Call(ADD, "ok", 103.0, 103.01, 2, "b"),
     ]
     plan = Plan("http://127.0.0.1/mcp", faults=True)
@@ -484,7 +555,6 @@ def test_a_report_holds_several_runs_with_their_marks_and_escapes_what_servers_s
     html = page.read_text()
     assert killed.marks == ((0.5, "kill <b>"),)
     assert killed.figures.longest_stall_ms == pytest.approx(3000)
-    assert (killed.figures.plain_errors, killed.figures.under_way_errors) == (0, 1)
     assert "kill &lt;b&gt;</text>" in html
     assert "<th>errors seen</th>" in html
     assert not any(outside in html for outside in ("<script", "<link", "src=", "url("))

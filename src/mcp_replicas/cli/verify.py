@@ -81,17 +81,19 @@ def loadtest(url: str | None, **options: Any) -> None:
 
 
 @click.command()
-@click.option("--fault", "faults", multiple=True, help="Default: all that the stack allows.")
-@click.option("--users", default=30, type=click.IntRange(1))
+@click.option("--fault", "faults", multiple=True, help="Default: all that the stack allows, unless it takes minutes.")
+@click.option("--users", default=30, type=click.IntRange(1), help="Users whose calls are quick.")
+@click.option("--slow-users", default=300, type=click.IntRange(0), help="Users whose calls take 2 s or more.")
+@click.option("--longest-call", default="20s", callback=_seconds, help="Of a slow user, up to 60s.")
 @_out_option
-def drill(faults: tuple[str, ...], users: int, out: Path) -> None:
+def drill(faults: tuple[str, ...], **options: Any) -> None:
     """Load this folder's stack while injecting each fault, and verify the counts."""
     from ..deploy.interruption import exclusively
     from ..verify.drills.drill import main
 
     stack = running_stack()
     with exclusively(Path.cwd()):
-        sys.exit(main(stack, faults, users, out))
+        sys.exit(main(stack, faults, **options))
 
 
 @click.command()

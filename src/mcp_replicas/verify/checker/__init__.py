@@ -5,8 +5,8 @@ or later). The checker asks whether one correct server could have given these an
 
 - `history` is the input, and `findings` is the output.
 - `checker.check` applies the rules.
-- `rules` holds them: for a count that all users share, for each session's own count, and for orders,
-  which are keys that only one call writes.
+- `rules` holds them: for a count that all users share, for each session's own count, for orders,
+  which are keys that only one call writes, and for each call's progress and body.
 
 `mcp-replicas check`, which examines a deployment without load, is another package: `check`.
 """

@@ -4,13 +4,26 @@ from collections.abc import Iterator, Sequence
 
 from .findings import Finding, Verdict, Words, find, value
 from .history import CONFIRMED_ADD, COUNTER_ADDS, PLACE_ORDER, READ, SEND_ORDER, SESSION_ADD, STORED_ADD, Call, History
-from .rules import CounterRules, order_findings, shared_sessions, unread_orders, wrong_session_counts
+from .rules import (
+    CounterRules,
+    body_findings,
+    order_findings,
+    progress_findings,
+    shared_sessions,
+    unread_orders,
+    wrong_session_counts,
+)
 
 
 def check(
-    history: History, *, replicas: Sequence[str] = (), profile: str | None = None, faults: bool = False
+    history: History,
+    *,
+    replicas: Sequence[str] = (),
+    profile: str | None = None,
+    faults: bool = False,
+    cuts: bool = False,
 ) -> Verdict:
-    """With `faults`, calls may fail or end unknown. Every other rule holds regardless."""
+    """With `faults`, calls may fail or end unknown. With `cuts`, bodies may break off. Every other rule holds."""
     ok = [call for call in history.calls if call.outcome == "ok"]
     errors = [call for call in history.calls if call.outcome != "ok"]
     words = Words(min((call.start for call in history.calls), default=0.0))
@@ -20,6 +33,11 @@ def check(
     ]
     if not faults:
         findings.append(unwanted_errors(errors, words))
+    # A sticky session is not promised to outlive its replica, so neither are its responses.
+    promised = [call for call in history.calls if not (faults and profile == "sticky" and call.era == "legacy")]
+    # Only faults put these rules to the test, so a run without any does not claim to have verified them.
+    findings += [finding for finding in body_findings(promised, words, may_be_cut=cuts) if faults or finding.count]
+    findings += progress_findings(history.calls, words)
     if replicas:
         idle = sorted(set(replicas) - {call.replica for call in ok})
         findings.append(find("idle_replica", idle, lambda name: f"{name} answered no call"))

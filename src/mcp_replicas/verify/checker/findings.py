@@ -26,13 +26,17 @@ RULES = {
     "effect_missing": ("each success had its effect", "successes whose effect is missing: {:,}"),
     "applied": ("no call that failed had an effect", "calls that were said not to be applied, but were: {:,}"),
     "ran_twice": ("no tool that is not replayable ran twice", "calls that are not replayable and ran twice: {:,}"),
+    "progress": ("progress always rose", "calls whose progress did not rise: {:,}"),
+    "no_progress": ("each streaming call showed progress", "streaming calls that showed no progress: {:,}"),
+    "responses": ("each request got one response", "requests that got no response, or several: {:,}"),
+    "cut": ("no body was cut", "calls whose body was cut: {:,}"),
     "lost_session": ("no session was lost", "sessions lost: {:,}"),
     "spread": ("sessions are spread over replicas", "sessions that stayed on one replica: {:,}"),
     "fault_seen": (
         "clients saw no more of the fault than is allowed",
         "calls that should not have failed: {:,}",
     ),
-    "slow": ("no call took over 20 s", "calls that took over 20 s: {:,}"),
+    "slow": ("no call stalled for over 20 s", "calls that stalled for over 20 s: {:,}"),
     "unrecovered": ("calls succeed again after the fault", "calls that failed after the recovery: {:,}"),
     "idle_replica": ("every replica served calls", "replicas without traffic: {:,}"),
 }
@@ -90,8 +94,11 @@ class Words:
         where = f" on {call.replica}" if call.replica else ""
         return f"{call.tool}{where} ({call.start - self.origin:.4f} to {call.end - self.origin:.4f} s)"
 
+    def with_client(self, call: Call) -> str:
+        return f"{call.era}{', JSON-only' if call.json_only else ''} {self.call(call)}"
+
     def answer(self, call: Call) -> str:
         return f"{self.call(call)} got {call.value}"
 
     def error(self, call: Call) -> str:
-        return f"{call.era} {self.call(call)} {'failed' if call.outcome == 'failed' else 'is unknown'}: {call.error}"
+        return f"{self.with_client(call)} {'failed' if call.outcome == 'failed' else 'is unknown'}: {call.error}"

@@ -17,10 +17,14 @@ PLACE_ORDER = "place_order"
 SEND_ORDER = "send_order"  # the one tool that is not replayable
 READ_ORDER = "read_order"
 DELETE_ORDER = "delete_order"
+SLOW_ADD = "slow_counter"
+STREAMING_ADD = "streaming_counter"
+BLOCKING_ADD = "blocking_counter"
 
-COUNTER_ADDS = (ADD, CONFIRMED_ADD, PLACE_ORDER)  # all add to the run's counter
+DOUBLE_ADDS = (SLOW_ADD, STREAMING_ADD, BLOCKING_ADD)  # each adds one as it begins, and one as it ends
+COUNTER_ADDS = (ADD, CONFIRMED_ADD, PLACE_ORDER, *DOUBLE_ADDS)  # all add to the run's counter
 ORDER_TOOLS = (PLACE_ORDER, SEND_ORDER, READ_ORDER, DELETE_ORDER)
-COUNTING_TOOLS = (ADD, READ, SESSION_ADD, CONFIRMED_ADD, STORED_ADD, *ORDER_TOOLS)  # all return a count
+COUNTING_TOOLS = (ADD, READ, SESSION_ADD, CONFIRMED_ADD, STORED_ADD, *ORDER_TOOLS, *DOUBLE_ADDS)  # all return a count
 
 
 class Call(NamedTuple):
@@ -38,13 +42,29 @@ class Call(NamedTuple):
     era: Era = "modern"
     session: str = ""
     """A label of ours, since the real id would let a reader of the report use the session."""
-    under_way: bool = False
-    """A stream or an elicitation began before the final answer. Otherwise the call is plain."""
     hung: bool = False
     lost_session: bool = False
     error: str = ""
     order: str = ""
     """The order that one of `ORDER_TOOLS` was called for."""
+    code: int | None = None
+    """That of the JSON-RPC error, if it ended in one."""
+    seconds: float = 0
+    """How long the tool was asked to take."""
+    first_value: int | None = None
+    """What the first increment of one of `DOUBLE_ADDS` got. `value` is from its second."""
+    json_only: bool = False
+    """The client accepted no event stream, and so could get no progress."""
+    progress: tuple[float, ...] = ()
+    responses: int = 1
+    """How many JSON-RPC responses came for one request, if its body was whole and began with HTTP 200."""
+    was_cut: bool = False
+    """A body broke off, even if it had brought the result or was resumed afterwards."""
+
+    @property
+    def latency(self) -> float:
+        """The seconds that it took beyond those that the tool was asked to take."""
+        return max(0, self.end - self.start - self.seconds)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The checker's rules: for a count that only goes up by one, for legacy sessions, and for orders.
+"""The checker's rules: for a count that only goes up by one, for legacy sessions, for orders, and for responses.
 
 An order shows what one single call did to `Store`. It is a key that one user has to itself. That user writes it once,
 with `place_order` or `send_order`, and then reads it and deletes it at most once, one call after another. So its count
@@ -8,12 +8,12 @@ is 0, then 1, then 0 again.
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from operator import attrgetter
 from typing import Literal, NamedTuple, get_args
 
 from .findings import Finding, Words, find, value
-from .history import DELETE_ORDER, PLACE_ORDER, READ, READ_ORDER, SESSION_ADD, Call
+from .history import DELETE_ORDER, DOUBLE_ADDS, PLACE_ORDER, READ, READ_ORDER, SESSION_ADD, STREAMING_ADD, Call
 
 # Under round-robin, this many calls in a row do not land on one replica by chance.
 CALLS_TO_SPREAD = 50
@@ -28,6 +28,8 @@ class CounterRules:
     """
 
     def __init__(self, calls: Sequence[Call], final: int | None, words: Words) -> None:
+        # A call that adds twice is judged as two calls at the same time.
+        calls = [*calls, *(call._replace(value=call.first_value) for call in calls if call.tool in DOUBLE_ADDS)]
         ok = [call for call in calls if call.outcome == "ok"]
         self.final = final
         self.words = words
@@ -93,7 +95,14 @@ class CounterRules:
         return f"{self.words.answer(call)}, though {self.words.call(witness)} had already got {floor}"
 
     def _order(self) -> Finding:
-        return find("order", [call for call in self.adds if value(call) <= self._floor(call)], self._too_low)
+        def is_swapped(call: Call) -> bool:
+            return call.first_value is not None and call.first_value > value(call)
+
+        def describe(call: Call) -> str:
+            return f"{self.words.answer(call)} after {call.first_value}" if is_swapped(call) else self._too_low(call)
+
+        wrong = [call for call in self.adds if value(call) <= self._floor(call) or is_swapped(call)]
+        return find("order", wrong, describe)
 
     def _reads(self) -> Finding:
         starts = sorted(chain((call.start for call in self.adds), self.unknown_starts))
@@ -222,3 +231,28 @@ def first_contradiction(order: Sequence[Call]) -> Contradiction | None:
             delete = call
             must_be_gone = was_written and call.outcome == "ok"
     return None
+
+
+def progress_findings(calls: Sequence[Call], words: Words) -> list[Finding]:
+    """Progress must rise even across a second run of the tool, which reports from its start again."""
+    streams = [call for call in calls if call.tool == STREAMING_ADD and not call.json_only]
+    if not streams:
+        return []
+    setbacks = [(call, step) for call in streams if (step := first_setback(call.progress))]
+    silent = [call for call in streams if call.outcome == "ok" and not call.progress]
+    return [
+        find("progress", setbacks, lambda setback: f"{words.with_client(setback[0])} reported {setback[1]}"),
+        find("no_progress", silent, words.with_client),
+    ]
+
+
+def first_setback(progress: Sequence[float]) -> str:
+    return next((f"{later:g} after {earlier:g}" for earlier, later in pairwise(progress) if later <= earlier), "")
+
+
+def body_findings(calls: Sequence[Call], words: Words, *, may_be_cut: bool) -> list[Finding]:
+    miscounted = [call for call in calls if call.responses != 1]
+    findings = [find("responses", miscounted, lambda call: f"{words.with_client(call)} got {call.responses}")]
+    if not may_be_cut:
+        findings.append(find("cut", [call for call in calls if call.was_cut], words.with_client))
+    return findings

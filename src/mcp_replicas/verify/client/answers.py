@@ -1,6 +1,8 @@
 """Reads what a server answered, with no trust in its shape."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,12 +15,15 @@ CallOutcome = Literal["ok", "failed", "unknown"]
 
 
 class CallError(Exception):
-    """A call that did not end in a result. It `hung` if its time ran out."""
+    """A call that did not end in a result. It `hung` if its time ran out. `code` is that of its JSON-RPC error."""
 
-    def __init__(self, outcome: CallOutcome, message: str, status: int | None = None, *, hung: bool = False) -> None:
+    def __init__(
+        self, outcome: CallOutcome, message: str, status: int | None = None, *, hung: bool = False, code: object = None
+    ) -> None:
         super().__init__(message)
         self.outcome = outcome
         self.status = status
+        self.code = code if isinstance(code, int) else None
         self.hung = hung
 
 
@@ -84,6 +89,16 @@ def parse_object(data: bytes) -> Json:
     return as_object(parse_json(data))
 
 
+def count_objects(data: bytes) -> int:
+    """How many whole JSON objects follow one another at the start of `data`."""
+    text, count = data.decode(errors="replace").lstrip(), 0
+    with suppress(ValueError, RecursionError):
+        while text.startswith("{"):
+            _, end = json.JSONDecoder().raw_decode(text)
+            text, count = text[end:].lstrip(), count + 1
+    return count
+
+
 def as_object(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
@@ -110,7 +125,7 @@ def error_in(status: int, body: bytes) -> CallError:
             outcome = "failed"
         case {"outcome": "unknown"}:
             outcome = "unknown"
-    return CallError(outcome, str(answer), status)
+    return CallError(outcome, str(answer), status, code=answer.error.get("code"))
 
 
 def require_success(result: Json) -> Json:
@@ -122,9 +137,9 @@ def require_success(result: Json) -> Json:
     return result
 
 
-def count_in(result: Json) -> int:
+def count_in(result: Json, field: str = "count") -> int:
     """The count that a tool of the counter service returned."""
-    match result:
-        case {"structuredContent": {"count": count}} if type(count) is int:
-            return count
-    raise CallError("unknown", "the result holds no count")
+    count = as_object(result.get("structuredContent")).get(field)
+    if type(count) is not int:
+        raise CallError("unknown", f"the result holds no {field}")
+    return count

@@ -1,15 +1,15 @@
 """A whole MCP client for either era, which blocks, or cooperates with gevent inside Locust."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic_core import to_json
 
-from .answers import CallError, error_in, parse_object, require_success
-from .blocking_http import HttpConnection, HttpResponse, seconds_until
+from .answers import CallError, as_object, count_objects, error_in, parse_object, require_success
+from .blocking_http import DRAIN_SECONDS, HttpConnection, HttpResponse, seconds_until
 from .protocol import CONFIRMATION, ELICITATION, LEGACY, MODERN, POST_HEADERS, Conversation, Era, Json
 from .sse import SseParser, is_event_stream
 from .target import Redactor, Target
@@ -17,6 +17,7 @@ from .target import Redactor, Target
 TIMEOUT_SECONDS = 25.0
 MOST_ROUNDS = 10
 RESUME_ATTEMPTS = 2
+PROGRESS_TOKEN = "progress"
 UNANSWERED = "the stream ended without an answer"
 
 
@@ -26,8 +27,11 @@ class CallTrace:
 
     start: float = field(default_factory=time.monotonic)
     replica: str = ""
-    under_way: bool = False
-    """A stream, a heartbeat or an elicitation began before the final answer."""
+    progress: list[float] = field(default_factory=list)
+    responses: int = 1
+    """How many JSON-RPC responses came for one request, if its body was whole and began with HTTP 200."""
+    was_cut: bool = False
+    """A body broke off, even if it had brought the result or was resumed afterwards."""
     lost_session: bool = False
 
 
@@ -36,13 +40,19 @@ class McpClient:
 
     Each of `open`, `request`, `call` and `close` has `timeout` seconds for all its HTTP requests, and leaves what it
     saw in `trace`. Whatever goes wrong is raised as a `CallError` that is safe to print. A legacy client must `open`
-    before its first call, and again once it has lost its session. A client that `confirms` accepts every elicitation.
+    before its first call, and again once it has lost its session. A client that `confirms` accepts every elicitation,
+    and one that is `json_only` accepts no event stream.
+
+    A stream is read to its end, to see what follows its response. A server may leave it open, so that is given up
+    after `linger` seconds.
     """
 
-    def __init__(self, target: Target, era: Era = "modern", *, confirms: bool = False) -> None:
+    def __init__(self, target: Target, era: Era = "modern", *, confirms: bool = False, json_only: bool = False) -> None:
         self.era = era
         self.confirms = confirms
+        self.json_only = json_only
         self.timeout = TIMEOUT_SECONDS
+        self.linger = DRAIN_SECONDS
         self.is_open = False
         self.trace = CallTrace()
         # These errors end up in report files, which hold no header's value, not even that of Host.
@@ -81,11 +91,21 @@ class McpClient:
         with self._traced():
             return self._request(method, params or {}, {})
 
-    def call(self, tool: str, arguments: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> Json:
+    def call(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any],
+        headers: Mapping[str, str] | None = None,
+        *,
+        wants_progress: bool = False,
+    ) -> Json:
         """The tool's result. `headers` are those from `tool_headers`, which only the modern era sends."""
         headers = headers if headers and self.era == "modern" else {}
+        params: Json = {"name": tool, "arguments": arguments}
+        if wants_progress:
+            params["_meta"] = {"progressToken": PROGRESS_TOKEN}
         with self._traced():
-            return require_success(self._request("tools/call", {"name": tool, "arguments": arguments}, headers))
+            return require_success(self._request("tools/call", params, headers))
 
     def close(self) -> None:
         """End the session, if there is one."""
@@ -108,7 +128,7 @@ class McpClient:
         try:
             yield
         except CallError as error:
-            raise CallError(error.outcome, clean(str(error)), error.status, hung=error.hung) from None
+            raise CallError(error.outcome, clean(str(error)), error.status, hung=error.hung, code=error.code) from None
         except OSError as error:
             self._connection.close()
             hung = isinstance(error, TimeoutError)
@@ -122,7 +142,6 @@ class McpClient:
             result = self._result(self._post(self._connection, request, headers), request)
             if self.era == "legacy" or result.get("resultType") != "input_required":
                 return result
-            self.trace.under_way = True
             inputs = {"requestState": result["requestState"]} if result.get("requestState") is not None else {}
             if result.get("inputRequests"):
                 if not self.confirms:
@@ -132,45 +151,72 @@ class McpClient:
 
     def _post(self, connection: HttpConnection, message: Json, extra: Mapping[str, str] | None = None) -> HttpResponse:
         headers = {**POST_HEADERS, **self._conversation.headers(message), **(extra or {})}
+        if self.json_only:
+            headers["accept"] = "application/json"
         return connection.send("POST", headers, to_json(message), self._deadline)
 
     def _result(self, response: HttpResponse, request: Json) -> Json:
         self.trace.replica = response.headers.get("x-replica", "")
         if response.status != 200:
             raise self._refusal(response)
-        was_under_way, self.trace.under_way = self.trace.under_way, True
         if is_event_stream(response.headers):
+            if self.json_only:
+                raise CallError("unknown", "the answer is an event stream, which this client did not accept")
             message, body = self._await_response(response)
         else:
-            body = response.read()
+            body = b"".join(self._chunks(response))
             message = parse_object(body)
-            # Leading whitespace is the heartbeat of a JSON answer that began before it was ready.
-            self.trace.under_way = was_under_way or body[:1].isspace()
+            if not message:
+                self.trace.responses = count_objects(body)
         result = message.get("result")
         if message.get("id") != request["id"] or not isinstance(result, dict):
             raise error_in(200, body)
         return result
 
-    def _await_response(self, response: HttpResponse) -> tuple[Json, bytes]:
-        """Read a stream up to its JSON-RPC response, and reply to the requests that come before it."""
-        events = self._resuming(response) if self.era == "legacy" else SseParser().read(response.chunks())
-        for data in events:
-            message = parse_object(data)
-            if "method" not in message:
-                return message, data
-            if "id" in message:
-                self._reply(message)
-        raise ConnectionError(UNANSWERED)
+    def _chunks(self, response: HttpResponse) -> Iterator[bytes]:
+        self._reading = response
+        try:
+            yield from response.chunks()
+        except OSError as error:
+            self.trace.was_cut |= not isinstance(error, TimeoutError)
+            raise
 
-    def _resuming(self, response: HttpResponse | None) -> Iterator[bytes]:
-        """A legacy stream's events, across cuts. Resuming is no retry: it asks only for the rest of the answer."""
+    def _await_response(self, response: HttpResponse) -> tuple[Json, bytes]:
+        """Read a stream, reply to the requests in it, and return its first JSON-RPC response."""
+        responses: list[tuple[Json, bytes]] = []
+        try:
+            for data in self._events(response, is_answered=lambda: bool(responses)):
+                message = parse_object(data)
+                if "method" not in message:
+                    responses.append((message, data))
+                    self._reading.deadline = min(self._deadline, time.monotonic() + self.linger)
+                elif "id" in message:
+                    self._reply(message)
+                elif message["method"] == "notifications/progress":
+                    self._note_progress(as_object(message.get("params")))
+        except OSError:
+            if not responses:
+                raise
+            self._connection.close()
+        if len(responses) != 1 and (responses or not self.trace.was_cut):
+            self.trace.responses = len(responses)
+        if not responses:
+            raise ConnectionError(UNANSWERED)
+        return responses[0]
+
+    def _note_progress(self, params: Json) -> None:
+        progress = params.get("progress")
+        if params.get("progressToken") == PROGRESS_TOKEN and isinstance(progress, int | float):
+            self.trace.progress.append(progress)
+
+    def _events(self, response: HttpResponse | None, is_answered: Callable[[], bool]) -> Iterator[bytes]:
+        """A stream's events. A legacy one is resumed until it is answered, which is no retry: it asks for the rest."""
         stream = SseParser()
         fruitless = 0
         while True:
-            resumed_from = stream.last_id
+            resumed_from, problem = stream.last_id, ""
             try:
-                yield from stream.read((response or self._resume(stream)).chunks())
-                problem = UNANSWERED
+                yield from stream.read(self._chunks(response or self._resume(stream)))
             except TimeoutError:
                 raise
             except (OSError, CallError) as error:
@@ -178,8 +224,11 @@ class McpClient:
                 problem = str(error)
             response = None
             fruitless = 0 if stream.last_id != resumed_from else fruitless + 1
-            if not stream.last_id or fruitless == RESUME_ATTEMPTS or self.trace.lost_session:
-                raise ConnectionError(problem)
+            can_resume = self.era == "legacy" and stream.last_id and not self.trace.lost_session
+            if is_answered() or not can_resume or fruitless == RESUME_ATTEMPTS:
+                if problem:
+                    raise ConnectionError(problem)
+                return
 
     def _resume(self, stream: SseParser) -> HttpResponse:
         self._connection.close()

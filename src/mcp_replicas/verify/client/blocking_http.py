@@ -39,7 +39,7 @@ class HttpResponse:
         self.status = 0
         self.headers: dict[str, str] = {}
         self._sock = sock
-        self._deadline = deadline
+        self.deadline = deadline
         self._parser = HttpResponseParser(self)
         self._chunks: list[bytes] = []
         self._complete = False
@@ -60,13 +60,13 @@ class HttpResponse:
     def drain(self) -> bool:
         """Read what little is left, such as the end of a stream, and say whether the connection can be used again."""
         if not self._complete:
-            self._deadline = time.monotonic() + DRAIN_SECONDS
+            self.deadline = time.monotonic() + DRAIN_SECONDS
             with suppress(OSError):
                 self.read()
         return self._complete and self._keep_alive
 
     def _receive(self) -> None:
-        self._sock.settimeout(seconds_until(self._deadline))
+        self._sock.settimeout(seconds_until(self.deadline))
         if data := self._sock.recv(65536):
             try:
                 self._parser.feed_data(data)

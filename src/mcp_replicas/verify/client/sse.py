@@ -16,11 +16,13 @@ class SseParser:
     """Parses one event stream, wherever its chunks happen to end.
 
     `last_id` and `retry_seconds` say how to resume the stream. An event that is cut short leaves `last_id` alone.
+    So does one whose type is not `message`, which is skipped: that is how the stack cancels half an event.
     """
 
     def __init__(self) -> None:
         self.last_id = ""
         self.retry_seconds = 1.0
+        self._fields: dict[bytes, list[bytes]]
         self._start_response()
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -38,10 +40,12 @@ class SseParser:
             if name:
                 self._fields.setdefault(name, []).append(value.removeprefix(b" "))
             elif not line and self._fields:
-                yield self._end_event()
+                fields, self._fields = self._fields, {}
+                if fields.get(b"event", [b""])[-1] in (b"", b"message"):
+                    yield self._end_event(fields)
 
     def _start_response(self) -> None:
-        self._fields: dict[bytes, list[bytes]] = {}
+        self._fields = {}
         self._partial_line = b""
         self._after_cr = False
 
@@ -53,8 +57,7 @@ class SseParser:
         self._partial_line = lines.pop() if text and not text.endswith((b"\r", b"\n")) else b""
         return lines
 
-    def _end_event(self) -> SseEvent:
-        fields, self._fields = self._fields, {}
+    def _end_event(self, fields: dict[bytes, list[bytes]]) -> SseEvent:
         event_id = None
         if b"id" in fields:
             event_id = self.last_id = fields[b"id"][-1].decode("latin-1")

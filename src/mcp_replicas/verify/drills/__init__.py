@@ -11,6 +11,6 @@ To add a drill:
    Docker and on local processes alike. Call `mark("label")` as the fault begins, and at any later moment that the
    report's chart should show. Undo the fault in a `finally`. If it may miss, raise `SetupError` when it did.
 2. Add it to `FAULTS`, with a function from tolerance.py and with what it needs of the stack.
-3. If it may make any call fail, add its name to the tests of tolerances in tests/verify/test_checker_orders.py.
+3. If it may make any call fail, add its name to the tests of tolerances in tests/verify/test_tolerance.py.
 4. Run `mcp-replicas drill --fault NAME`, and give it a row in docs/guarantees.md.
 """

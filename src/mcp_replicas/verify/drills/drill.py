@@ -7,26 +7,27 @@ from pathlib import Path
 
 from ...deploy.stack import Stack
 from ...errors import SetupError
-from ...settings import PROFILES
 from ...tables import format_table
 from ..checker.findings import Finding, Words, find
-from ..checker.history import Call
+from ..checker.history import SEND_ORDER, Call
 from ..load.generator import generate_load, require_writable
-from ..load.plan import plan_for
+from ..load.plan import LONGEST_SLOW_CALL, SHORTEST_SLOW_CALL, Plan, plan_for
+from ..load.recorder import MOST_RUNS
 from ..reports.report import write_report
 from ..reports.result import RunResult, judge, violations
 from .faults import FAULTS, Fault, recover
-from .tolerance import was_not_replayed
+from .tolerance import Outage, was_not_replayed
 
 CALM_SECONDS = 2.0
-LONGEST_CALL = 20.0
+LONGEST_STALL = 20.0
 
 _COLUMNS = (
     "fault",
     "calls",
+    "long calls",
     "errors",
     "not replayed",
-    "cut under way",
+    "cut",
     "lost",
     "duplicated",
     "longest stall",
@@ -36,8 +37,10 @@ _COLUMNS = (
 _WIDTHS = (max(map(len, FAULTS)), *(max(len(column), 7) for column in _COLUMNS[1:]))
 
 
-def main(stack: Stack, names: Sequence[str], users: int, out: Path) -> int:
-    """No names means every fault that the stack allows. Returns 1 if any drill failed."""
+def main(stack: Stack, names: Sequence[str], *, users: int, slow_users: int, longest_call: float, out: Path) -> int:
+    """No names means every fault that the stack allows, except one that takes minutes. Returns 1 if any failed."""
+    if not SHORTEST_SLOW_CALL <= longest_call <= LONGEST_SLOW_CALL:
+        raise SetupError(f"--longest-call must be from {SHORTEST_SLOW_CALL:g} to {LONGEST_SLOW_CALL:g} s")
     for name in names:
         if name not in FAULTS:
             raise SetupError(f"There is no fault {name!r}. Choose from: {', '.join(FAULTS)}")
@@ -45,47 +48,51 @@ def main(stack: Stack, names: Sequence[str], users: int, out: Path) -> int:
         if lacking:
             raise SetupError(f"{name} needs {lacking}")
     require_writable(out)
-    deployment, results, summary = stack.deployment, [], []
-    print(f"Drilling {deployment.url} ({deployment.profile}, {deployment.runtime}) with {users} users\n")
+    plan = plan_for(stack, users=users, slow_users=slow_users, longest_call=longest_call, faults=True)
+    plan = replace(plan, replicas=())  # faults replace replicas, so their names are not checked
+    deployment, results, summary, long_calls = stack.deployment, [], [], 0
+    crowd = f"{users} users, and {slow_users} whose calls take {SHORTEST_SLOW_CALL:g} to {longest_call:g} s"
+    print(f"Drilling {deployment.url} ({deployment.profile}, {deployment.runtime}) with {crowd}\n")
     print(_line(_COLUMNS), flush=True)
     for name in names or FAULTS:
         lacking = FAULTS[name].lacks(stack)
-        if lacking:
-            print(format_table([(name, f"skipped: needs {lacking}")], min_widths=_WIDTHS), flush=True)
+        if lacking or not (names or FAULTS[name].is_default(stack)):
+            reason = f"needs {lacking}" if lacking else "takes minutes, so it runs only when named"
+            print(format_table([(name, f"skipped: {reason}")], min_widths=_WIDTHS), flush=True)
             continue
-        result, row = _drill(Stack.running(deployment.folder), name, users)
+        result, calls = _drill(Stack.running(deployment.folder), name, plan)
+        row = _row(result, calls)
+        long_calls += _count_long(calls)
         results.append(result)
         summary.append(dict(zip(_COLUMNS, row, strict=True)))
         print("\n".join([_line(row), *violations(result.verdict)]), flush=True)
     page, data = write_report(results, out, name="drill", title="Fault drills", summary=summary)
     failed = sum(not result.verdict.passed for result in results)
-    calls = sum(result.figures.calls for result in results)
-    print(f"\n{'FAIL' if failed else 'PASS'}: {len(results) - failed} of {len(results)} drills held, {calls:,} calls.")
+    total = sum(result.figures.calls for result in results)
+    held = f"{len(results) - failed} of {len(results)} drills held"
+    print(f"\n{'FAIL' if failed else 'PASS'}: {held}, {total:,} calls, {long_calls:,} of them long and replayable.")
     print(f"Report: {page} (and {data.suffix})")
     return 1 if failed else 0
 
 
-def _drill(stack: Stack, name: str, users: int) -> tuple[RunResult, Sequence[str]]:
-    """The judged run, and its row of the table."""
-    # Faults replace replicas, so their names are not checked.
-    plan = replace(plan_for(stack, users=users, faults=True), replicas=())
+def _drill(stack: Stack, name: str, plan: Plan) -> tuple[RunResult, Sequence[Call]]:
+    fault, settings = FAULTS[name], stack.deployment.settings
+    plan = replace(plan, cuts=fault.cuts_bodies)
     marks: list[tuple[float, str]] = []
     with generate_load(plan) as load:
-        time.sleep(CALM_SECONDS)
-        FAULTS[name].inject(stack, lambda label: marks.append((time.monotonic(), label)))
+        time.sleep(settings.heartbeat + 1)  # by then, even the response to a silent call has begun
+        fault.inject(stack, lambda label: marks.append((time.monotonic(), label)))
         recover(stack)
         time.sleep(CALM_SECONDS)
-        recovered = time.monotonic()
+        outage = Outage(marks[0][0], time.monotonic(), settings.redis_timeout)
         time.sleep(CALM_SECONDS / 2)
     result = judge(plan, load.history, title=name, marks=marks)
-    calls, began = load.history.calls, marks[0][0]
-    is_sticky = PROFILES[stack.deployment.profile].sessions == "memory"
-    findings = promises(FAULTS[name], calls, began, recovered, is_sticky=is_sticky)
-    result = replace(result, verdict=replace(result.verdict, findings=(*result.verdict.findings, *findings)))
-    return result, _row(result, calls)
+    findings = promises(fault, load.history.calls, outage, is_sticky=settings.session_store == "memory")
+    verdict = replace(result.verdict, findings=(*result.verdict.findings, *findings))
+    return replace(result, verdict=verdict), load.history.calls
 
 
-def promises(fault: Fault, calls: Sequence[Call], began: float, recovered: float, *, is_sticky: bool) -> list[Finding]:
+def promises(fault: Fault, calls: Sequence[Call], outage: Outage, *, is_sticky: bool) -> list[Finding]:
     """Checks what the stack promises beyond the counts.
 
     Only the calls that the fault tolerates may fail, none may hang, and none may fail once the stack has recovered.
@@ -93,18 +100,25 @@ def promises(fault: Fault, calls: Sequence[Call], began: float, recovered: float
     """
     words = Words(min((call.start for call in calls), default=0))
     errors = [call for call in calls if call.outcome != "ok" and not (is_sticky and call.era == "legacy")]
+    unexcused = [call for call in errors if outage.overlap(call) < 0 or not fault.may_fail(call, outage)]
+    stalled = [call for call in calls if call.end - call.start > LONGEST_STALL + MOST_RUNS * call.seconds]
     return [
-        find("fault_seen", [call for call in errors if not fault.may_fail(call, began)], words.error),
-        find("slow", [call for call in calls if call.end - call.start > LONGEST_CALL], words.call),
-        find("unrecovered", [call for call in errors if call.start > recovered], words.error),
+        find("fault_seen", unexcused, words.error),
+        find("slow", stalled, words.call),
+        find("unrecovered", [call for call in errors if call.start > outage.ended], words.error),
     ]
+
+
+def _count_long(calls: Sequence[Call]) -> int:
+    return sum(call.seconds >= SHORTEST_SLOW_CALL and call.tool != SEND_ORDER for call in calls)
 
 
 def _row(result: RunResult, calls: Sequence[Call]) -> tuple[str, ...]:
     figures, verdict = result.figures, result.verdict
-    not_replayed = sum(was_not_replayed(call) and not call.under_way for call in calls)
-    errors = figures.plain_errors - not_replayed
-    counts = (figures.calls, errors, not_replayed, figures.under_way_errors, verdict.lost, verdict.duplicated)
+    not_replayed = sum(map(was_not_replayed, calls))
+    errors = figures.calls - figures.ok - not_replayed
+    cut = sum(call.was_cut for call in calls)
+    counts = (figures.calls, _count_long(calls), errors, not_replayed, cut, verdict.lost, verdict.duplicated)
     stall = f"{figures.slowest_ms / 1000:.1f} s"
     return (result.title, *(f"{count:,}" for count in counts), stall, "pass" if verdict.passed else "FAIL")
 

@@ -13,14 +13,16 @@ from ...deploy.launcher import run
 from ...deploy.runtime import StackProcess
 from ...deploy.stack import SETTLE_SECONDS, Stack
 from ...errors import SetupError
+from ..load.recorder import MOST_RUNS
 from . import partition, tolerance
 
 AddMark = Callable[[str], None]
 """Notes the present moment in the report, under this label."""
 Need = Literal["the bundled Redis", "HA=1", "Docker", "two replicas"]
 
-REPEATS = 3
+KILLS = MOST_RUNS - 1  # a slow call may be hit by each, and must have a run left
 DROPS = 25
+LONGEST_DEFAULT_FREEZE = 60
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Fault:
     inject: Callable[[Stack, AddMark], None]
     may_fail: tolerance.Tolerance
     needs: Sequence[Need] = ()
+    cuts_bodies: bool = False
+    is_default: Callable[[Stack], bool] = lambda _: True
+    """Whether it is quick enough on this stack to run without being named."""
 
     def lacks(self, stack: Stack) -> str:
         """What this fault needs and the stack does not have, in words, or "" if it can run."""
@@ -51,7 +56,7 @@ def recover(stack: Stack) -> None:
 
 
 def _kill_worker(stack: Stack, mark: AddMark) -> None:
-    for replica in stack.of("replica")[:REPEATS]:
+    for replica in stack.of("replica")[:KILLS]:
         mark("kill -9 worker")
         stack.runtime.kill_worker(replica)
         time.sleep(1.5)
@@ -66,7 +71,7 @@ def _kill(stack: Stack, mark: AddMark, process: StackProcess) -> None:
 
 
 def _kill_replica(stack: Stack, mark: AddMark) -> None:
-    for replica in stack.of("replica")[:REPEATS]:
+    for replica in stack.of("replica")[:KILLS]:
         _kill(stack, mark, replica)
         recover(stack)
         time.sleep(SETTLE_SECONDS)  # until nginx uses it again, the next kill would be a second failure at once
@@ -87,8 +92,12 @@ def _freeze_replica(stack: Stack, mark: AddMark) -> None:
 
 
 def _freeze_replica_long(stack: Stack, mark: AddMark) -> None:
+    _freeze(stack, mark, stack.of("replica")[0], _seconds_to_outlast_records(stack))
+
+
+def _seconds_to_outlast_records(stack: Stack) -> float:
     settings = stack.deployment.settings
-    _freeze(stack, mark, stack.of("replica")[0], settings.record_seconds + settings.replica_timeout)
+    return settings.record_seconds + settings.replica_timeout
 
 
 def _roll_out(stack: Stack, mark: AddMark) -> None:
@@ -257,19 +266,24 @@ def _out_of_memory_errors(stack: Stack, node: StackProcess) -> str | None:
 
 
 FAULTS = {
-    "kill-worker": Fault(_kill_worker, tolerance.calls_that_cannot_move, ["two replicas"]),
-    "kill-replica": Fault(_kill_replica, tolerance.calls_that_cannot_move, ["two replicas"]),
-    "freeze-replica": Fault(_freeze_replica, tolerance.calls_that_cannot_move, ["two replicas"]),
-    "freeze-replica-long": Fault(_freeze_replica_long, tolerance.calls_that_cannot_move, ["two replicas"]),
+    "kill-worker": Fault(_kill_worker, tolerance.calls_that_are_not_replayable, ["two replicas"]),
+    "kill-replica": Fault(_kill_replica, tolerance.calls_that_are_not_replayable, ["two replicas"]),
+    "freeze-replica": Fault(_freeze_replica, tolerance.calls_that_are_not_replayable, ["two replicas"]),
+    "freeze-replica-long": Fault(
+        _freeze_replica_long,
+        tolerance.calls_that_are_not_replayable,
+        ["two replicas"],
+        is_default=lambda stack: _seconds_to_outlast_records(stack) <= LONGEST_DEFAULT_FREEZE,
+    ),
     "rollout": Fault(_roll_out, tolerance.nothing),
     "scale": Fault(_scale, tolerance.nothing),
-    "restart-nginx": Fault(_restart_nginx, tolerance.any_call),
-    "kill-redis": Fault(_kill_redis, tolerance.calls_under_way, ["the bundled Redis"]),
-    "freeze-redis": Fault(_freeze_redis, tolerance.any_call, ["the bundled Redis"]),
+    "restart-nginx": Fault(_restart_nginx, tolerance.any_call, cuts_bodies=True),
+    "kill-redis": Fault(_kill_redis, tolerance.nothing, ["the bundled Redis"]),
+    "freeze-redis": Fault(_freeze_redis, tolerance.calls_that_gave_up_on_redis, ["the bundled Redis"]),
     "drop-replies": Fault(_drop_replies, tolerance.nothing, ["the bundled Redis"]),
     "fill-redis": Fault(_fill_redis, tolerance.refused_writes, ["the bundled Redis"]),
-    "cut-redis": Fault(_cut_redis, tolerance.calls_that_cannot_be_handed_back, ["the bundled Redis", "two replicas"]),
-    "kill-primary": Fault(_kill_primary, tolerance.calls_under_way, ["HA=1"]),
-    "lose-disk": Fault(_lose_disk, tolerance.calls_under_way, ["HA=1"]),
-    "cut-network": Fault(_cut_network, tolerance.calls_that_cannot_move, ["Docker", "two replicas"]),
+    "cut-redis": Fault(_cut_redis, tolerance.calls_that_are_not_replayable, ["the bundled Redis", "two replicas"]),
+    "kill-primary": Fault(_kill_primary, tolerance.nothing, ["HA=1"]),
+    "lose-disk": Fault(_lose_disk, tolerance.nothing, ["HA=1"]),
+    "cut-network": Fault(_cut_network, tolerance.calls_that_are_not_replayable, ["Docker", "two replicas"]),
 }

@@ -1,48 +1,70 @@
-"""Which calls a fault may make fail. Each function is given such a call, and the time at which the fault began."""
+"""Which calls a fault may make fail. Each function is given such a call, which ran during the outage."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from ..checker.history import CONFIRMED_ADD, PLACE_ORDER, READ, READ_ORDER, SEND_ORDER, Call
+from ...outcomes import OUTCOME_UNKNOWN, UNAVAILABLE
+from ..checker.history import CONFIRMED_ADD, DOUBLE_ADDS, PLACE_ORDER, READ, READ_ORDER, SEND_ORDER, Call
 
-Tolerance = Callable[[Call, float], bool]
+
+class Outage(NamedTuple):
+    """An outage lasts from the start of a fault until the stack is ready again."""
+
+    began: float
+    ended: float
+    redis_timeout: float
+    """How long this stack's calls wait for Redis."""
+
+    def overlap(self, call: Call) -> float:
+        """The seconds of the outage for which the call ran. Negative if it ran only before or after."""
+        return min(call.end, self.ended) - max(call.start, self.began)
 
 
-def nothing(call: Call, began: float) -> bool:
+Tolerance = Callable[[Call, Outage], bool]
+
+
+def nothing(call: Call, outage: Outage) -> bool:
+    """For a deploy, and for a Redis that is back before calls stop waiting for it."""
     return False
 
 
-def any_call(call: Call, began: float) -> bool:
+def any_call(call: Call, outage: Outage) -> bool:
+    """For the loss of nginx, which holds every client's connection."""
     return True
 
 
-def calls_under_way(call: Call, began: float) -> bool:
-    """A call is under way once its response has begun, after which nginx cannot send it to another replica."""
-    return call.under_way
+def calls_that_are_not_replayable(call: Call, outage: Outage) -> bool:
+    """For a worker that dies, freezes or is cut off."""
+    return was_not_replayed(call)
 
 
-def calls_that_cannot_move(call: Call, began: float) -> bool:
-    """For a worker that dies or freezes."""
-    return call.under_way or was_not_replayed(call)
+def calls_that_gave_up_on_redis(call: Call, outage: Outage) -> bool:
+    """For a Redis that is silent for longer than calls wait.
+
+    A quick, replayable call outlasts that, since it is handed back to nginx and waits again on another replica.
+    Any other may end in an error that gives its outcome, but only when it has waited for its full time.
+    """
+    cannot_be_handed_back = call.tool == SEND_ORDER or call.seconds > 0 or _asks_on_its_stream(call)
+    is_explained = call.code in (OUTCOME_UNKNOWN, UNAVAILABLE) or _asks_on_its_stream(call)
+    return cannot_be_handed_back and is_explained and outage.overlap(call) >= outage.redis_timeout
 
 
-def calls_that_cannot_be_handed_back(call: Call, began: float) -> bool:
-    """For a replica without Redis. A heartbeat is no excuse here: the call should have gone back to nginx instead."""
-    return _has_asked(call) or was_not_replayed(call)
-
-
-def refused_writes(call: Call, began: float) -> bool:
+def refused_writes(call: Call, outage: Outage) -> bool:
     """For a full Redis. Reads work, and a write is "not applied" unless its call may have had another effect."""
     if call.tool in (READ, READ_ORDER):
         return False
-    # As the fault began, PLACE_ORDER may have been between its two writes, and SEND_ORDER (not replayable) running.
-    may_be_half_done = call.tool in (PLACE_ORDER, SEND_ORDER) and call.start < began
-    return call.outcome == "failed" or may_be_half_done or _has_asked(call)
+    if call.code == UNAVAILABLE or _asks_on_its_stream(call):
+        return True
+    # A slow call that sleeps through the whole outage has no write to be refused.
+    spans_its_start = call.start < outage.began and call.start + call.seconds < outage.ended
+    return call.code == OUTCOME_UNKNOWN and call.tool in (PLACE_ORDER, SEND_ORDER, *DOUBLE_ADDS) and spans_its_start
 
 
 def was_not_replayed(call: Call) -> bool:
-    """The tool that is not replayable ended as "outcome unknown", where another would have been run again."""
-    return call.tool == SEND_ORDER and call.outcome == "unknown"
+    """The tool that is not replayable ended in the JSON-RPC error "outcome unknown", where another would run again."""
+    return call.tool == SEND_ORDER and call.code == OUTCOME_UNKNOWN
 
 
-def _has_asked(call: Call) -> bool:
-    return call.tool == CONFIRMED_ADD and call.under_way
+def _asks_on_its_stream(call: Call) -> bool:
+    """The client's reply is then a request of its own, which needs Redis. If that is refused, the call is unknown."""
+    return call.tool == CONFIRMED_ADD and call.era == "legacy"

@@ -3,8 +3,9 @@
 import gc
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ..checker.history import Call
 
@@ -54,6 +55,10 @@ class HistoryReader:
 
 
 def _calls_in(batch: bytes) -> Iterator[Call]:
-    # The same few names recur in every call. Sharing them halves the memory of a long history.
-    fields = [map(sys.intern, field) if isinstance(field[0], str) else field for field in json.loads(batch)]
-    return map(Call._make, zip(*fields, strict=True))
+    return map(Call._make, zip(*map(_restored, json.loads(batch)), strict=True))
+
+
+def _restored(column: list[Any]) -> Iterable[Any]:
+    if isinstance(column[0], str):
+        return map(sys.intern, column)  # the same few names recur, and sharing them halves a long history's memory
+    return map(tuple, column) if isinstance(column[0], list) else column

@@ -4,8 +4,10 @@ Plain Locust judges its own run. Under `generate_load`, each Locust process only
 """
 
 import logging
+import math
 import os
 import pickle
+import random
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -27,7 +29,7 @@ from ..client.protocol import Era
 from ..client.target import Target
 from ..reports.result import describe, judge
 from .history_file import HISTORY_FILE_VARIABLE, HistoryWriter
-from .plan import Plan
+from .plan import SHORTEST_SLOW_CALL, Plan
 from .recorder import STOP_SECONDS, CallRecorder
 from .workload import Workload, discover, read_final_count
 
@@ -46,6 +48,10 @@ class McpUser(User):
     era: ClassVar[Era] = "modern"
     confirms: ClassVar[bool] = False
     """Whether the user accepts elicitations, which are a tool's questions."""
+    json_only: ClassVar[bool] = False
+    """Whether the user accepts no event stream."""
+    is_slow: ClassVar[bool] = False
+    """The classes that are slow share the plan's `slow_users` evenly, and the others share its `users` by weight."""
 
     # Set for all users at the start of a run.
     workload: ClassVar[Workload]
@@ -62,6 +68,10 @@ class McpUser(User):
     def has_session(self) -> bool:
         return bool(self._client.session_id)
 
+    def random_seconds(self) -> float:
+        """A length for a slow call. Short ones are commoner, as they are for real tools."""
+        return SHORTEST_SLOW_CALL * math.pow(self.workload.plan.longest_call / SHORTEST_SLOW_CALL, random.random())
+
     def call(self, tool: str, arguments: Mapping[str, Any], *, order: str = "") -> None:
         """Call a tool, unless the workload leaves it out. Then read back or delete the orders that are due."""
         if self._is_stopping:
@@ -74,7 +84,9 @@ class McpUser(User):
             self._record(follow_up)
 
     def on_start(self) -> None:
-        self._client = McpClient(self.target, self.era, confirms=self.confirms)
+        self._client = McpClient(self.target, self.era, confirms=self.confirms, json_only=self.json_only)
+        if self.workload.plan.faults:
+            self._client.linger = math.inf  # a second response would come only after the fault had been noticed
         self._recorder = CallRecorder(self._client)
         tool = self.workload.plan.tool
         if tool:
@@ -94,7 +106,7 @@ class McpUser(User):
         self.environment.events.request.fire(
             request_type=call.era,
             name=call.tool,
-            response_time=(call.end - call.start) * 1000,
+            response_time=call.latency * 1000,
             response_length=0,
             exception=call.error or None,
         )
@@ -172,6 +184,11 @@ def _record_for_parent(environment: Environment, runner: Runner, history_file: P
     workload = pickle.load(sys.stdin.buffer)
     history = HistoryWriter(history_file)
     environment.user_classes = _prepare_users(environment.user_classes, workload, history.add)
+    assert environment.parsed_options
+    if environment.parsed_options.num_users:  # a worker is told its number by the master
+        slow_users = sum(user.fixed_count for user in environment.user_classes if _is_slow(user))
+        environment.parsed_options.num_users += slow_users
+        environment.parsed_options.spawn_rate += slow_users
     environment.process_exit_code = 0  # failed calls are for the parent to judge
     done = gevent.event.Event()
 
@@ -198,8 +215,16 @@ def _prepare_users(users: list[type[User]], workload: Workload, add: Callable[[C
     """Give all users the workload, and return the classes that have something to do on this server."""
     McpUser.workload, McpUser.target, McpUser.add_to_history = workload, workload.plan.target(), add
     asks_questions = not workload.plan.tool and CONFIRMED_ADD not in workload.skipped
-    return [
+    users = [
         user
         for user in users
         if not issubclass(user, McpUser) or (user.era in workload.eras and (asks_questions or not user.confirms))
     ]
+    slow = list(filter(_is_slow, users))
+    for index, user in enumerate(slow):
+        user.fixed_count = len(range(index, workload.plan.slow_users, len(slow)))
+    return [user for user in users if user.fixed_count or not _is_slow(user)]
+
+
+def _is_slow(user: type[User]) -> bool:
+    return issubclass(user, McpUser) and user.is_slow

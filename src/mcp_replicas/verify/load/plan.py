@@ -10,6 +10,9 @@ from ..client.target import Target
 if TYPE_CHECKING:  # the load test's image lacks the libraries that run a stack
     from ...deploy.stack import Stack
 
+SHORTEST_SLOW_CALL = 2.0
+LONGEST_SLOW_CALL = 60.0  # the counter service refuses more
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -17,6 +20,9 @@ class Plan:
 
     url: str
     users: int = 50
+    slow_users: int = 0
+    """Further users, whose calls take from `SHORTEST_SLOW_CALL` to `longest_call` seconds."""
+    longest_call: float = 20.0
     duration: float = 20.0
     """Seconds."""
     workers: int = 1
@@ -26,6 +32,8 @@ class Plan:
     """None means unknown: the workload follows what the server does."""
     faults: bool = False
     """Whether calls may fail. The counts must hold either way."""
+    cuts: bool = False
+    """Whether a response's body may break off."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     ca_file: Path | None = None
     tool: str | None = None

@@ -6,18 +6,24 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..checker.history import DELETE_ORDER, READ_ORDER, Call
+from ..checker.history import DELETE_ORDER, DOUBLE_ADDS, READ_ORDER, STREAMING_ADD, Call
 from ..client.answers import CallError, count_in
 from ..client.blocking import TIMEOUT_SECONDS, McpClient
+from .plan import LONGEST_SLOW_CALL
 
-# A call that failed or took this long may have left an attempt behind, in a frozen replica for example.
+# A call is run at most this often, and each run of a slow tool may take its whole length.
+MOST_RUNS = 3
+# A call that failed or stalled this long may have left an attempt behind, in a frozen replica for example.
 SLOW_SECONDS = 1.0
-# By default such an attempt may write for 40 s, so its order is read only after that.
-SETTLE_SECONDS = 60.0
+# By default such an attempt may write for 220 s, so its order is read only after that.
+SETTLE_SECONDS = 240.0
 # How long a user that is leaving may spend on the orders that it still has.
 LAST_FOLLOW_UPS_SECONDS = 20.0
 # A user that is told to stop may still have two handshakes, two calls, its follow-ups and a DELETE to finish.
-STOP_SECONDS = 5 * TIMEOUT_SECONDS + LAST_FOLLOW_UPS_SECONDS + 5
+STOP_SECONDS = 5 * TIMEOUT_SECONDS + MOST_RUNS * LONGEST_SLOW_CALL + LAST_FOLLOW_UPS_SECONDS + 5
+
+Counts = tuple[int | None, int | None]
+"""A call's `value` and `first_value`."""
 
 
 class CallRecorder:
@@ -41,13 +47,16 @@ class CallRecorder:
         order: str = "",
         counts: bool = True,
     ) -> Call:
-        """A tool that `counts` has only succeeded if its result holds a count."""
+        """A tool that `counts` has only succeeded if its result holds a count. It may be given `seconds` to take."""
+        seconds = arguments.get("seconds", 0) if counts else 0
 
-        def send() -> int | None:
-            result = self._client.call(tool, arguments, headers)
-            return count_in(result) if counts else None
+        def send() -> Counts:
+            result = self._client.call(tool, arguments, headers, wants_progress=tool == STREAMING_ADD)
+            if not counts:
+                return None, None
+            return count_in(result), count_in(result, "first_count") if tool in DOUBLE_ADDS else None
 
-        call = self._failed_handshake() or self._observe(tool, send, order)
+        call = self._failed_handshake() or self._observe(tool, send, order, seconds)
         if call.order:
             self._follow_ups.add_after(call)
         return call
@@ -87,10 +96,11 @@ class CallRecorder:
         self._session = uuid.uuid4().hex[:12] if self._client.session_id else ""
         return None
 
-    def _observe(self, name: str, action: Callable[[], int | None], order: str = "") -> Call:
-        value, failure = None, None
+    def _observe(self, name: str, action: Callable[[], Counts | None], order: str = "", seconds: float = 0) -> Call:
+        value, first_value, failure = None, None, None
+        self._client.timeout = TIMEOUT_SECONDS + MOST_RUNS * seconds
         try:
-            value = action()
+            value, first_value = action() or (None, None)
         except CallError as error:
             failure = error
         end, trace = time.monotonic(), self._client.trace
@@ -103,11 +113,17 @@ class CallRecorder:
             replica=trace.replica,
             era=self._client.era,
             session=self._session,
-            under_way=trace.under_way,
             hung=failure is not None and failure.hung,
             lost_session=trace.lost_session,
             error=str(failure or ""),
             order=order,
+            code=failure.code if failure else None,
+            seconds=seconds,
+            first_value=first_value,
+            json_only=self._client.json_only,
+            progress=tuple(trace.progress),
+            responses=trace.responses,
+            was_cut=trace.was_cut,
         )
 
 
@@ -135,7 +151,7 @@ class FollowUps:
                 self._deleted.add(call.order)
                 heapq.heappush(self._waiting, (call.end, DELETE_ORDER, call.order))
             return
-        is_settled = call.outcome == "ok" and call.end - call.start < SLOW_SECONDS
+        is_settled = call.outcome == "ok" and call.latency < SLOW_SECONDS
         due = call.end if is_settled else call.end + SETTLE_SECONDS
         heapq.heappush(self._waiting, (due, READ_ORDER, call.order))
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ...errors import SetupError
-from ..checker.history import ADD, CONFIRMED_ADD, COUNTING_TOOLS, ORDER_TOOLS, READ
+from ..checker.history import ADD, CONFIRMED_ADD, COUNTING_TOOLS, DOUBLE_ADDS, ORDER_TOOLS, READ
 from ..client.answers import CallError, count_in
 from ..client.blocking import McpClient
 from ..client.protocol import Era, Json, tool_headers
@@ -109,6 +109,8 @@ def _choose_workload(plan: Plan, clients: list[McpClient], tools: dict[str, Json
     skipped = [tool for tool in COUNTING_TOOLS if tool not in tools]
     if any(tool in skipped for tool in ORDER_TOOLS):  # an order that is written must also be read and deleted
         skipped += ORDER_TOOLS
+    if any(tool in skipped for tool in (*DOUBLE_ADDS, *ORDER_TOOLS)):
+        plan = replace(plan, slow_users=0)
     if plan.profile == "naive":
         # Each process seals a call's rounds with a key of its own, and those failures would bury the lost counts.
         skipped.append(CONFIRMED_ADD)

@@ -39,7 +39,7 @@ class Figures:
         ok = [call for call in calls if call.outcome == "ok"]
         errors = [call for call in calls if call.outcome != "ok"]
         end = max((call.end for call in calls), default=origin)
-        latencies = sorted(call.end - call.start for call in calls) or [0.0]
+        latencies = sorted(call.latency for call in calls) or [0.0]
         successes = [origin, *sorted(call.end for call in ok), end]
         tools = Counter((call.tool, call.era) for call in ok)
 
@@ -47,9 +47,6 @@ class Figures:
         self.ok = len(ok)
         self.failed = sum(call.outcome == "failed" for call in errors)
         self.unknown = len(errors) - self.failed
-        self.plain_errors = sum(not call.under_way for call in errors)
-        """Failed or unknown calls whose answer had not begun."""
-        self.under_way_errors = len(errors) - self.plain_errors
         self.hangs = sum(call.hung for call in errors)
         self.sessions = len({call.session for call in calls} - {""})
         self.lost_sessions = sum(call.lost_session for call in errors)
@@ -80,7 +77,7 @@ def timeline(calls: Sequence[Call], origin: float, end: float) -> list[Interval]
     latencies: defaultdict[int, list[float]] = defaultdict(list)
     ok, errors = [0] * count, [0] * count
     for call in calls:
-        latencies[int((call.start - origin) / width)].append(call.end - call.start)
+        latencies[int((call.start - origin) / width)].append(call.latency)
         counts = ok if call.outcome == "ok" else errors
         counts[int((call.end - origin) / width)] += 1
     intervals = []
@@ -117,10 +114,10 @@ def judge(plan: Plan, history: History, *, title: str = "Load test", marks: Sequ
         title=title,
         url=public_url(plan.url),
         profile=plan.profile,
-        users=plan.users,
+        users=plan.users + plan.slow_users,
         final=history.final,
         figures=Figures(history.calls, origin),
-        verdict=check(history, replicas=plan.replicas, profile=plan.profile, faults=plan.faults),
+        verdict=check(history, replicas=plan.replicas, profile=plan.profile, faults=plan.faults, cuts=plan.cuts),
         marks=tuple((moment - origin, label) for moment, label in marks),
     )
 

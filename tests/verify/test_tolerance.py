@@ -1,0 +1,72 @@
+"""What each fault may cost its clients."""
+
+import pytest
+
+from mcp_replicas.outcomes import OUTCOME_UNKNOWN, UNAVAILABLE
+from mcp_replicas.verify.checker.history import (
+    ADD,
+    CONFIRMED_ADD,
+    PLACE_ORDER,
+    READ,
+    READ_ORDER,
+    SEND_ORDER,
+    SLOW_ADD,
+    STREAMING_ADD,
+    Call,
+)
+from mcp_replicas.verify.drills.drill import promises
+from mcp_replicas.verify.drills.faults import FAULTS
+from mcp_replicas.verify.drills.tolerance import Outage
+
+OUTAGE = Outage(began=10, ended=25, redis_timeout=8)
+UNKNOWN = {"outcome": "unknown", "code": OUTCOME_UNKNOWN}
+NOT_APPLIED = {"outcome": "failed", "code": UNAVAILABLE}
+CUT = {"outcome": "unknown", "was_cut": True}
+LOSE_A_WORKER = {"kill-worker", "kill-replica", "freeze-replica", "freeze-replica-long", "cut-network", "cut-redis"}
+
+
+def broken(fault, call):
+    return {finding.kind for finding in promises(FAULTS[fault], [call], OUTAGE, is_sticky=False) if finding.count}
+
+
+def faults_that_allow(tool, ending, start=11, end=12, **fields):
+    """Leaves out `restart-nginx`, in which any call may fail."""
+    call = Call(tool, start=start, end=end, **ending, **fields)
+    return {fault for fault in FAULTS if not broken(fault, call)} - {"restart-nginx"}
+
+
+def test_only_the_loss_of_its_worker_may_leave_the_tool_that_is_not_replayable_unknown():
+    assert faults_that_allow(SEND_ORDER, UNKNOWN) == LOSE_A_WORKER
+    assert faults_that_allow(SEND_ORDER, NOT_APPLIED) == {"fill-redis"}
+    assert faults_that_allow(ADD, UNKNOWN) == faults_that_allow(SLOW_ADD, UNKNOWN, seconds=5) == set()
+
+
+@pytest.mark.parametrize("tool", [ADD, SLOW_ADD, STREAMING_ADD, CONFIRMED_ADD, SEND_ORDER])
+def test_only_the_loss_of_nginx_may_end_a_call_without_a_json_rpc_error(tool):
+    assert faults_that_allow(tool, CUT, start=9, end=22, seconds=5) == set()
+    assert {name for name, fault in FAULTS.items() if fault.cuts_bodies} == {"restart-nginx"}
+
+
+@pytest.mark.parametrize(("start", "kinds"), [(1, {"fault_seen"}), (11, set()), (26, {"fault_seen", "unrecovered"})])
+def test_no_call_may_fail_outside_the_outage(start, kinds):
+    assert broken("restart-nginx", Call(ADD, "unknown", start, start + 1)) == kinds
+
+
+def test_a_frozen_redis_may_fail_only_a_call_that_cannot_be_handed_back_and_has_waited():
+    assert faults_that_allow(SLOW_ADD, UNKNOWN, end=20, seconds=5) == {"freeze-redis"}
+    assert faults_that_allow(SLOW_ADD, UNKNOWN, end=18, seconds=5) == set()
+    assert faults_that_allow(ADD, UNKNOWN, end=20) == faults_that_allow(READ, NOT_APPLIED, end=20) == set()
+
+
+def test_a_full_redis_may_refuse_writes_and_nothing_else():
+    assert faults_that_allow(ADD, NOT_APPLIED) == {"fill-redis"}
+    assert faults_that_allow(READ, NOT_APPLIED) == faults_that_allow(READ_ORDER, NOT_APPLIED) == set()
+    assert faults_that_allow(PLACE_ORDER, UNKNOWN) == set()
+    assert faults_that_allow(PLACE_ORDER, UNKNOWN, start=9) == {"fill-redis"}  # between its two writes
+    assert faults_that_allow(SLOW_ADD, UNKNOWN, start=9, seconds=3) == {"fill-redis"}
+    assert faults_that_allow(SLOW_ADD, UNKNOWN, start=9, seconds=20) == set()  # both its writes would find room
+
+
+@pytest.mark.parametrize(("seconds", "end", "kinds"), [(0, 21, {"slow"}), (10, 49, set()), (10, 51, {"slow"})])
+def test_a_call_may_stall_for_20_s_beyond_three_runs_of_its_own_length(seconds, end, kinds):
+    assert broken("kill-worker", Call(SLOW_ADD, "ok", 0, end, seconds=seconds)) == kinds
