@@ -30,6 +30,7 @@ from mcp_replicas.verify.checker.history import (
     ORDER_TOOLS,
     READ,
     SESSION_ADD,
+    SLOW_ADD,
     STORED_ADD,
     STREAMING_ADD,
     Call,
@@ -540,6 +541,13 @@ def test_events_parse_the_same_wherever_the_stream_is_split(ending):
 
 
 # Reports
+
+
+def test_latency_leaves_out_the_time_that_a_tool_was_asked_to_take(tmp_path):
+    calls = [Call(SLOW_ADD, "ok", 0, 10.5, 2, first_value=1, seconds=10), Call(SLOW_ADD, "failed", 5, 5.25, seconds=10)]
+    result = judge(Plan("http://127.0.0.1/mcp", faults=True), History(calls, 2))
+    assert (result.figures.p50_ms, result.figures.slowest_ms) == (250, 500)
+    assert "<svg" in write_report([result], tmp_path)[0].read_text()
 
 
 def test_a_report_holds_several_runs_with_their_marks_and_escapes_what_servers_say(tmp_path):

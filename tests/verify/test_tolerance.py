@@ -18,7 +18,7 @@ from mcp_replicas.verify.drills.drill import promises
 from mcp_replicas.verify.drills.faults import FAULTS
 from mcp_replicas.verify.drills.tolerance import Outage
 
-OUTAGE = Outage(began=10, ended=25, redis_timeout=8)
+OUTAGE = Outage(began=10, undone=22, ended=25, redis_timeout=8)
 UNKNOWN = {"outcome": "unknown", "code": OUTCOME_UNKNOWN}
 NOT_APPLIED = {"outcome": "failed", "code": UNAVAILABLE}
 CUT = {"outcome": "unknown", "was_cut": True}
@@ -52,10 +52,11 @@ def test_no_call_may_fail_outside_the_outage(start, kinds):
     assert broken("restart-nginx", Call(ADD, "unknown", start, start + 1)) == kinds
 
 
-def test_a_frozen_redis_may_fail_only_a_call_that_cannot_be_handed_back_and_has_waited():
-    assert faults_that_allow(SLOW_ADD, UNKNOWN, end=20, seconds=5) == {"freeze-redis"}
-    assert faults_that_allow(SLOW_ADD, UNKNOWN, end=18, seconds=5) == set()
-    assert faults_that_allow(ADD, UNKNOWN, end=20) == faults_that_allow(READ, NOT_APPLIED, end=20) == set()
+@pytest.mark.parametrize("tool", [ADD, SLOW_ADD])
+def test_a_frozen_redis_may_fail_only_a_call_that_has_waited_for_its_full_time(tool):
+    assert faults_that_allow(tool, UNKNOWN, start=11, end=20) == {"freeze-redis"}
+    assert faults_that_allow(tool, UNKNOWN, start=11, end=18) == set()
+    assert faults_that_allow(tool, UNKNOWN, start=15, end=24) == set()  # Redis was back after 7 s
 
 
 def test_a_full_redis_may_refuse_writes_and_nothing_else():

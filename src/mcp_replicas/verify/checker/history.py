@@ -63,8 +63,9 @@ class Call(NamedTuple):
 
     @property
     def latency(self) -> float:
-        """The seconds that it took beyond those that the tool was asked to take."""
-        return max(0, self.end - self.start - self.seconds)
+        """The seconds that it took, less those that the tool was asked to take unless it ended sooner than that."""
+        elapsed = self.end - self.start
+        return elapsed - self.seconds if elapsed > self.seconds else elapsed
 
 
 @dataclass(frozen=True)

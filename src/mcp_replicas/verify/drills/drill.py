@@ -9,7 +9,7 @@ from ...deploy.stack import Stack
 from ...errors import SetupError
 from ...tables import format_table
 from ..checker.findings import Finding, Words, find
-from ..checker.history import SEND_ORDER, Call
+from ..checker.history import SLOW_ADD, STREAMING_ADD, Call
 from ..load.generator import generate_load, require_writable
 from ..load.plan import LONGEST_SLOW_CALL, SHORTEST_SLOW_CALL, Plan, plan_for
 from ..load.recorder import MOST_RUNS
@@ -82,9 +82,10 @@ def _drill(stack: Stack, name: str, plan: Plan) -> tuple[RunResult, Sequence[Cal
     with generate_load(plan) as load:
         time.sleep(settings.heartbeat + 1)  # by then, even the response to a silent call has begun
         fault.inject(stack, lambda label: marks.append((time.monotonic(), label)))
+        undone = time.monotonic()
         recover(stack)
         time.sleep(CALM_SECONDS)
-        outage = Outage(marks[0][0], time.monotonic(), settings.redis_timeout)
+        outage = Outage(marks[0][0], undone, time.monotonic(), settings.redis_timeout)
         time.sleep(CALM_SECONDS / 2)
     result = judge(plan, load.history, title=name, marks=marks)
     findings = promises(fault, load.history.calls, outage, is_sticky=settings.session_store == "memory")
@@ -100,7 +101,7 @@ def promises(fault: Fault, calls: Sequence[Call], outage: Outage, *, is_sticky: 
     """
     words = Words(min((call.start for call in calls), default=0))
     errors = [call for call in calls if call.outcome != "ok" and not (is_sticky and call.era == "legacy")]
-    unexcused = [call for call in errors if outage.overlap(call) < 0 or not fault.may_fail(call, outage)]
+    unexcused = [call for call in errors if not (outage.overlaps(call) and fault.may_fail(call, outage))]
     stalled = [call for call in calls if call.end - call.start > LONGEST_STALL + MOST_RUNS * call.seconds]
     return [
         find("fault_seen", unexcused, words.error),
@@ -110,7 +111,8 @@ def promises(fault: Fault, calls: Sequence[Call], outage: Outage, *, is_sticky: 
 
 
 def _count_long(calls: Sequence[Call]) -> int:
-    return sum(call.seconds >= SHORTEST_SLOW_CALL and call.tool != SEND_ORDER for call in calls)
+    """The replayable calls of 2 s or more that succeeded."""
+    return sum(call.tool in (SLOW_ADD, STREAMING_ADD) and call.outcome == "ok" for call in calls)
 
 
 def _row(result: RunResult, calls: Sequence[Call]) -> tuple[str, ...]:

@@ -11,13 +11,14 @@ class Outage(NamedTuple):
     """An outage lasts from the start of a fault until the stack is ready again."""
 
     began: float
+    undone: float
+    """When the fault itself was over."""
     ended: float
     redis_timeout: float
     """How long this stack's calls wait for Redis."""
 
-    def overlap(self, call: Call) -> float:
-        """The seconds of the outage for which the call ran. Negative if it ran only before or after."""
-        return min(call.end, self.ended) - max(call.start, self.began)
+    def overlaps(self, call: Call) -> bool:
+        return call.end >= self.began and call.start <= self.ended
 
 
 Tolerance = Callable[[Call, Outage], bool]
@@ -41,12 +42,12 @@ def calls_that_are_not_replayable(call: Call, outage: Outage) -> bool:
 def calls_that_gave_up_on_redis(call: Call, outage: Outage) -> bool:
     """For a Redis that is silent for longer than calls wait.
 
-    A quick, replayable call outlasts that, since it is handed back to nginx and waits again on another replica.
-    Any other may end in an error that gives its outcome, but only when it has waited for its full time.
+    A call that has waited for its full time may end in an error that gives its outcome. Its user's next call waits
+    too, but Redis is back in time for that one, so it must succeed.
     """
-    cannot_be_handed_back = call.tool == SEND_ORDER or call.seconds > 0 or _asks_on_its_stream(call)
+    waited = min(call.end, outage.undone) - max(call.start, outage.began)
     is_explained = call.code in (OUTCOME_UNKNOWN, UNAVAILABLE) or _asks_on_its_stream(call)
-    return cannot_be_handed_back and is_explained and outage.overlap(call) >= outage.redis_timeout
+    return is_explained and waited >= outage.redis_timeout
 
 
 def refused_writes(call: Call, outage: Outage) -> bool:
@@ -56,7 +57,7 @@ def refused_writes(call: Call, outage: Outage) -> bool:
     if call.code == UNAVAILABLE or _asks_on_its_stream(call):
         return True
     # A slow call that sleeps through the whole outage has no write to be refused.
-    spans_its_start = call.start < outage.began and call.start + call.seconds < outage.ended
+    spans_its_start = call.start < outage.began and call.start + call.seconds < outage.undone
     return call.code == OUTCOME_UNKNOWN and call.tool in (PLACE_ORDER, SEND_ORDER, *DOUBLE_ADDS) and spans_its_start
 
 
