@@ -6,9 +6,9 @@
 #   docker compose run --rm loadtest                   against whichever profile is up
 #   docker compose --profile '*' down                  before switching; add -v to wipe the data
 #
-# Settings and your server's own variables go in .env. So can PORT, REPLICAS, APP, APP_DIR, TLS_DIR
-# and HA (1, or unset), which this file reads. Each profile has an nginx of its own, which knows only
-# that profile's replicas. Two profiles therefore never mix: the second nginx finds the port taken.
+# Settings and your server's own variables go in .env. So can PORT, REPLICAS, APP, APP_DIR, TLS_DIR,
+# STOP_SECONDS and HA (1, or unset), which this file reads. Each profile has an nginx of its own, which knows
+# only that profile's replicas. Two profiles therefore never mix: the second nginx finds the port taken.
 #
 # The x- blocks are templates. Compose ignores them, and a service takes one in with `<<: *name`.
 
@@ -60,14 +60,17 @@ x-replica: &replica
   networks:
     front: {aliases: [replica]} # one DNS name for the replicas of any profile, for Prometheus
     data: {}
-  stop_grace_period: ${STOP_SECONDS:-40}s # longer than MCP_REPLICAS_GRACE, so that running calls can finish
+  # 10 s longer than MCP_REPLICAS_GRACE, so that running calls can finish. A replica with none exits at once.
+  # `docker compose down --timeout 5` does not wait for them.
+  stop_grace_period: ${STOP_SECONDS:-940}s
   depends_on:
     redis: {condition: service_healthy}
     sentinel-1: {condition: service_healthy, required: false} # it exists only with HA
   healthcheck:
     <<: *probe
     # GET /readyz through bash's /dev/tcp. The image has no curl, and starting Python for each probe would cost
-    # a tenth of a core.
+    # a tenth of a core. It fails while a tool blocks the event loop, which does no harm: Docker neither restarts
+    # an unhealthy container nor takes it out of DNS.
     test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/8000 && printf "GET /readyz HTTP/1.0\r\n\r\n" >&3 && grep -q "^HTTP/1.1 200" <&3']
 
 x-nginx-environment: &nginx-environment

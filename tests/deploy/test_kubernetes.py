@@ -184,6 +184,13 @@ def test_a_rollout_keeps_every_pod_until_its_calls_can_have_finished(mcp, settin
     pre_stop = mcp.container(name)["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert mcp.pod(name)["spec"]["terminationGracePeriodSeconds"] >= pre_stop + settings.grace + EXIT_SECONDS
     assert mcp.workloads[name]["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    assert settings.grace == Settings().grace
+
+
+@pytest.mark.parametrize("name", ["livenessProbe", "readinessProbe"])
+def test_no_probe_gives_up_on_a_blocked_worker_before_gunicorn_does(mcp, settings, name):
+    probe = mcp.container("mcp-replica")[name]
+    assert probe["periodSeconds"] * (probe["failureThreshold"] - 1) > settings.stuck_seconds
 
 
 def test_a_short_redis_outage_neither_restarts_replicas_nor_takes_them_from_nginx(mcp, settings):

@@ -101,7 +101,7 @@ def test_a_route_is_not_started_where_a_long_call_has_used_up_the_grace(tmp_path
         base = stack.url.removesuffix("/mcp")
         callers = [pool.submit(keep_asking, base, "POST", "/slow", 4 + number / 8, stop) for number in range(8)]
         try:
-            stack.cli("rollout")
+            assert "cut 1 call: hold" in stack.cli("rollout", check=False).stderr
         finally:
             stop.set()
         outcomes = sum((caller.result() for caller in callers), collections.Counter())

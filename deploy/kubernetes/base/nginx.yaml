@@ -15,9 +15,9 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # preStop's 10, and 35 for running calls. The image stops on SIGQUIT, which also waits for idle
-      # streams, so those are cut when this runs out.
-      terminationGracePeriodSeconds: 45
+      # As long as a replica's, since each running call passes through here. The image stops on SIGQUIT, which
+      # waits for open requests. Idle streams count too, so those are cut when this runs out.
+      terminationGracePeriodSeconds: 975
       securityContext:
         runAsNonRoot: true
         runAsUser: 101 # the image's nginx user

@@ -15,7 +15,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # a Service named mcp-replicas would add MCP_REPLICAS_PORT, which is no setting
-      terminationGracePeriodSeconds: 75 # beyond preStop's 35, MCP_REPLICAS_GRACE's 30, and 5 to exit
+      terminationGracePeriodSeconds: 975 # preStop's 35, MCP_REPLICAS_GRACE's 930, and 10 to exit
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -45,23 +45,28 @@ spec:
             - {name: MCP_REPLICAS_METRICS_PORT, value: "9100"}
             - {name: MCP_REPLICAS_PROXY_SECRET_FILE, value: /secrets/proxy/proxy-secret}
             - {name: MCP_REPLICAS_REPLICA_TIMEOUT, value: "9"} # nginx's REPLICA_TIMEOUT
-            - {name: MCP_REPLICAS_GRACE, value: "30"}
+            - {name: MCP_REPLICAS_GRACE, value: "930"} # see both terminationGracePeriodSeconds
+            - {name: MCP_REPLICAS_STUCK_SECONDS, value: "180"} # see both failureThresholds below
             - name: MCP_REPLICAS_ALLOWED_HOSTS # nginx's names in the cluster; MCP_REPLICAS_PUBLIC_URL adds yours
               value: mcp,mcp.$(NAMESPACE),mcp.$(NAMESPACE).svc,mcp.$(NAMESPACE).svc.cluster.local
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
             failureThreshold: 60
+          # No probe is answered while a tool blocks the event loop. gunicorn replaces such a worker after
+          # MCP_REPLICAS_STUCK_SECONDS, so the two below wait longer than that.
           livenessProbe:
             httpGet: {path: /healthz, port: http} # leaves Redis out: restarting a replica would not mend it
+            periodSeconds: 10
             timeoutSeconds: 5
+            failureThreshold: 30 # leaves the new worker time to start
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5
             timeoutSeconds: 3
-            # A minute. When Redis restarts, every replica fails this at once. They must stay in DNS
-            # meanwhile, so that calls wait for Redis instead of finding no replica.
-            failureThreshold: 12
+            # 200 s. That also keeps the replicas in DNS while Redis restarts, when all fail this at once,
+            # so that calls wait for Redis instead of finding no replica.
+            failureThreshold: 40
           lifecycle:
             preStop:
               sleep: {seconds: 35} # cluster DNS may give nginx this address for 30 s more

@@ -1,5 +1,6 @@
 """The commands that manage the current folder's stack."""
 
+import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -66,6 +67,15 @@ def up(**options: Any) -> None:
     replicas = f"1 replica of {server}" if deployment.replicas == 1 else f"{deployment.replicas} replicas of {server}"
     facts = [deployment.profile, replicas, deployment.runtime, *(["HA"] if deployment.ha else []), auth]
     click.echo(f"Up at {deployment.url} ({', '.join(facts)}){'' if changed is None else _describe_changes(changed)}")
+    _fail_if_calls_were_cut(stack)
+
+
+def _fail_if_calls_were_cut(stack: "Stack") -> None:
+    if stack.leaving.has_cut_calls:
+        raise click.ClickException(
+            "The change is complete, but calls were cut. To give calls longer, raise MCP_REPLICAS_GRACE. "
+            "A replica keeps the value that it was started with."
+        )
 
 
 def _has_auth(stack: "Stack") -> bool | None:
@@ -88,7 +98,7 @@ def _describe_changes(changed: list[str]) -> str:
 @click.command()
 @click.option("--wipe", is_flag=True, help="Also delete the data, the secrets and the remembered settings.")
 def down(wipe: bool) -> None:
-    """Stop the stack. Its data is kept."""
+    """Stop the stack within seconds, cutting any longer call. Its data is kept."""
     from ..deploy.deployment import state_folder
     from ..deploy.interruption import exclusively
     from ..deploy.planning import last_deployment
@@ -96,7 +106,15 @@ def down(wipe: bool) -> None:
     from ..deploy.supervisor import Supervisor
 
     folder = Path.cwd()
-    with exclusively(folder):
+    # Another command may be waiting for long calls, which must not hold this one up.
+    at_first = functools.cache(lambda: (deployment := last_deployment(folder)) and Stack(deployment))
+
+    def hurry() -> None:
+        stack = at_first()
+        if stack:
+            stack.leaving.hurry()
+
+    with exclusively(folder, hurry):
         deployment = last_deployment(folder)
         if deployment is None:
             Supervisor(state_folder(folder)).shut_down()  # one whose stack.json is gone
@@ -129,18 +147,20 @@ def logs(follow: bool) -> None:
 @click.command()
 @click.argument("replicas", type=_REPLICAS)
 def scale(replicas: int) -> None:
-    """Change the number of replicas."""
+    """Change the number of replicas. Those that leave finish their calls first."""
     from ..deploy.interruption import exclusively
 
     with exclusively(Path.cwd()):
-        running_stack().scale(replicas)
+        stack = running_stack()
+        stack.scale(replicas)
     click.echo(f"Scaled to {replicas}.")
+    _fail_if_calls_were_cut(stack)
 
 
 @click.command()
 @_unset_option
 def rollout(unset: tuple[str, ...]) -> None:
-    """Replace each replica with the current code and settings, one at a time."""
+    """Replace each replica with the current code and settings, one at a time. Running calls finish first."""
     from ..deploy import planning
     from ..deploy.interruption import exclusively
 
@@ -150,6 +170,7 @@ def rollout(unset: tuple[str, ...]) -> None:
         stack.rollout(unset)
         auth = _describe_auth(stack, had_auth)
     click.echo(f"Rolled out ({auth}){_describe_changes(planning.differences(old, stack.deployment))}")
+    _fail_if_calls_were_cut(stack)
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """The description of a stack, which `up` saves in .mcp-replicas/ for the commands that follow."""
 
+import math
 import secrets
 import shutil
 import ssl
@@ -115,7 +116,7 @@ class Deployment(BaseModel):
 
     @property
     def stop_seconds(self) -> int:
-        return round(self.settings.grace) + EXIT_SECONDS
+        return math.ceil(self.settings.grace) + EXIT_SECONDS
 
     @property
     def host(self) -> str:

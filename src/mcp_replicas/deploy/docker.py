@@ -8,8 +8,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Literal
 
+from ..errors import SetupError
 from ..settings import PREFIX, PROFILES
 from . import assets, compose_project
 from .deployment import Deployment, write_private
@@ -21,7 +23,7 @@ _FREEZING: dict[int, list[str]] = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["
 _ENGINE_SECONDS = 20  # a busy engine must not be taken for a missing one
 _TEST_NGINX = "sh /etc/mcp-replicas/start.sh write && nginx -t -e stderr -p /tmp/nginx/ -c nginx.conf"
 # The replica's image has neither ps nor curl.
-_KILL_WORKER = 'kill -9 $(grep -ls "^PPid:\\s*1$" /proc/[0-9]*/status | head -1 | cut -d/ -f3)'
+_WORKERS = 'grep -ls "^PPid:\\s*1$" /proc/[0-9]*/status | cut -d/ -f3'
 _GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'
 
 
@@ -41,6 +43,8 @@ class DockerRuntime(Runtime):
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._state_folder = deployment.state_folder
+        # Docker does not show that a container was told to stop, so each such one has a file here.
+        self._dismissed = self._state_folder / "dismissed"
         deployment.compose_project = deployment.compose_project or compose_project.choose_name(deployment.folder)
         self.project_name = deployment.compose_project
         self._image = f"{self.project_name}-{deployment.profile}"
@@ -113,8 +117,11 @@ class DockerRuntime(Runtime):
     def add_replicas(self, count: int) -> None:
         profile = self._deployment.profile
         self._select_image()
-        total = count + len(self.of("replica"))
-        self._up("Could not start a replica", "--scale", f"{profile}={total}", profile)
+        known = {replica.handle for replica in self.of("replica")}
+        # Compose itself would also start a replica again that has just finished leaving.
+        self._up("Could not create a replica", "--no-start", "--scale", f"{profile}={len(known) + count}", profile)
+        new = [replica.handle for replica in self.of("replica") if replica.handle not in known]
+        run(["docker", "start", *new], "Could not start a replica")
 
     def start_nginx(self) -> None:
         self._up("Could not start nginx", f"nginx-{self._deployment.profile}")
@@ -122,11 +129,31 @@ class DockerRuntime(Runtime):
     def rebalance(self) -> None:
         """nginx asks Docker's DNS every second."""
 
+    def dismiss(self, replicas: Sequence[StackProcess]) -> None:
+        handles = {replica.handle for replica in replicas}
+        if not handles:
+            return
+        self._dismissed.mkdir(exist_ok=True)
+        for handle in handles:
+            (self._dismissed / handle).touch()
+        try:
+            # As after `docker stop`, Docker unpauses the container and does not restart it.
+            run(["docker", "kill", "--signal=TERM", *handles], "Could not stop a container")
+        except SetupError:  # one had exited already
+            running = [process.handle for process in self.processes() if process.pid and process.handle in handles]
+            if len(running) == len(handles):
+                raise
+
+    def quit_workers(self, replica: StackProcess) -> None:
+        probe(["docker", "exec", replica.handle, "bash", "-c", f"kill -QUIT $({_WORKERS})"])
+
     def remove(self, processes: Sequence[StackProcess]) -> None:
         handles = [process.handle for process in processes]
         if handles:
             run(["docker", "stop", *handles], "Could not stop a container")
             run(["docker", "rm", *handles], "Could not remove a container")
+        for handle in handles:
+            (self._dismissed / handle).unlink(missing_ok=True)
 
     def erase(self, names: Sequence[str]) -> None:
         volumes = [f"{self.project_name}_{name}" for name in names]
@@ -134,6 +161,7 @@ class DockerRuntime(Runtime):
 
     def down(self, *, wipe: bool) -> None:
         self._compose("Could not stop the stack", "--profile", "*", "down", *(["--volumes"] if wipe else []))
+        shutil.rmtree(self._dismissed, ignore_errors=True)
         if wipe:
             self.erase(["owner"])
 
@@ -151,9 +179,9 @@ class DockerRuntime(Runtime):
     def redis_cli(self, process: StackProcess) -> list[str]:
         return ["docker", "exec", "--interactive", process.handle, "sh", "/redis.sh", "cli"]
 
-    def log_of(self, process: StackProcess) -> str:
-        command = ["docker", "logs", "--tail", "200", process.handle]
-        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    def log_of(self, process: StackProcess, lines: int = 200) -> str:
+        command = ["docker", "logs", "--tail", str(lines), process.handle]
+        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace").stdout
 
     def show_logs(self, *, follow: bool) -> None:
         subprocess.run([*self._command(), "logs", "--tail", "100", *(["--follow"] if follow else [])], env=self._env())
@@ -163,7 +191,10 @@ class DockerRuntime(Runtime):
         run(["docker", *action, process.handle], f"Could not signal {process.name}")
 
     def kill_worker(self, replica: StackProcess) -> None:
-        run(["docker", "exec", replica.handle, "bash", "-c", _KILL_WORKER], "Could not kill a worker")
+        run(
+            ["docker", "exec", replica.handle, "bash", "-c", f"kill -9 $({_WORKERS} | head -1)"],
+            "Could not kill a worker",
+        )
 
     @contextlib.contextmanager
     def cut_off(self, replica: StackProcess, network: Literal["front", "data"]) -> Iterator[None]:
@@ -194,9 +225,18 @@ class DockerRuntime(Runtime):
         ip = networks.get(f"{self.project_name}_{'front' if service in PROFILES else 'data'}", {}).get("IPAddress", "")
         address = f"{ip}:{_PORTS[role]}" if role in _PORTS else f"{self._deployment.host}:{self._deployment.port}"
         name = {"replica": details["Config"]["Hostname"], "trial": "trial", "nginx": "nginx"}.get(role, service)
-        has_crashed = details["RestartCount"] > 0 or state["Status"] in ("exited", "dead")
-        pid = state["Pid"] or None
-        return StackProcess(role, name, pid, address, details["Id"], has_crashed, revision=container.revision)
+        return StackProcess(
+            role,
+            name,
+            state["Pid"] or None,
+            address,
+            handle=details["Id"],
+            has_crashed=details["RestartCount"] > 0 or state["Status"] in ("exited", "dead"),
+            is_stopping=(self._dismissed / details["Id"]).exists(),
+            revision=container.revision,
+            started_at=datetime.fromisoformat(state["StartedAt"]).timestamp(),
+            stop_seconds=details["Config"].get("StopTimeout") or self._deployment.stop_seconds,
+        )
 
     def _up(self, failure: str, *arguments: str) -> None:
         self._compose(failure, "up", "--detach", "--no-deps", "--no-recreate", "--no-build", *arguments)

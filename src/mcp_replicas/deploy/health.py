@@ -10,6 +10,7 @@ from .deployment import Deployment
 from .launcher import START_SECONDS, probe_http
 from .runtime import Runtime, StackProcess
 
+NO_ANSWER = "no answer"
 REDIS_SECONDS = 15  # for a replica that runs but cannot reach Redis
 
 
@@ -52,13 +53,13 @@ class Health:
             return "not running"
         if process.role in ("replica", "trial"):
             body = self._runtime.fetch(process, "/readyz")
-            status = json.loads(body)["status"] if body else "no answer"
+            status = json.loads(body)["status"] if body else NO_ANSWER
             return None if status == "ok" else str(status)
         if process.role == "nginx":
             code, _ = probe_http(self._deployment.url.removesuffix("/mcp") + "/healthz")
-            return {200: None, 0: "no answer"}.get(code, f"HTTP {code}")
+            return {200: None, 0: NO_ANSWER}.get(code, f"HTTP {code}")
         answer = self._runtime.ask_redis(process, "ping")
-        return None if answer == "PONG" else answer or "no answer"
+        return None if answer == "PONG" else answer or NO_ANSWER
 
     def _failure(self, process: StackProcess, what: str) -> SetupError:
         lines = self._runtime.log_of(process).splitlines()

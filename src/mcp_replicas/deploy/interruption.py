@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,15 +18,18 @@ _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
-def exclusively(folder: Path) -> Iterator[None]:
-    """One command at a time changes a folder's stack, and cleans up on SIGTERM as on Ctrl-C."""
+def exclusively(folder: Path, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """One command at a time changes a folder's stack, and cleans up on SIGTERM as on Ctrl-C.
+
+    `while_waiting` is called again and again for as long as another command is at work.
+    """
     treat_sigterm_as_ctrl_c()
     with (state_folder(folder) / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not _try_to_lock(lock.fileno()):
             print("Waiting for another command in this folder to finish", file=sys.stderr)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            while not _try_to_lock(lock.fileno()):
+                while_waiting()
+                time.sleep(0.3)
         # If this command is killed, the next one must wait for a `docker` that it left running.
         os.set_inheritable(lock.fileno(), True)
         try:
@@ -34,10 +38,19 @@ def exclusively(folder: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_UN)
 
 
-def run_uninterrupted(work: Callable[[], None]) -> None:
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def run_uninterrupted(work: Callable[[], bool]) -> bool:
     """Does `work` in a process that finishes it even if this command is interrupted or killed.
 
-    That process shares the folder's lock, so the next command waits for it. Its failure is raised here.
+    That process shares the folder's lock, so the next command waits for it. Its result is returned here, and its
+    failure is raised here.
     """
     context = multiprocessing.get_context("fork")
     outcome = context.SimpleQueue()
@@ -47,11 +60,9 @@ def run_uninterrupted(work: Callable[[], None]) -> None:
         for number in _INTERRUPTS:
             signal.signal(number, lambda *_: None)  # SIG_IGN would pass to the programs that it starts
         try:
-            work()
+            outcome.put(work())
         except SetupError as error:
             outcome.put(str(error))
-        else:
-            outcome.put("")
 
     def decline(*_: object) -> None:
         with contextlib.suppress(OSError):  # the terminal may be gone
@@ -63,10 +74,11 @@ def run_uninterrupted(work: Callable[[], None]) -> None:
         process.start()
         while process.is_alive() and outcome.empty():
             process.join(0.05)
-        failure = "The switch was cut short. Run `up` again." if outcome.empty() else outcome.get()
+        result: bool | str = "The switch was cut short. Run `up` again." if outcome.empty() else outcome.get()
         process.join()
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    if failure:
-        raise SetupError(failure)
+    if isinstance(result, str):
+        raise SetupError(result)
+    return result

@@ -1,5 +1,6 @@
 """The stack as local processes under supervisord."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -138,6 +139,20 @@ class NativeRuntime(Runtime):
             if nginx.pid:
                 os.kill(nginx.pid, signal.SIGHUP)
 
+    def dismiss(self, replicas: Sequence[StackProcess]) -> None:
+        for replica in replicas:
+            self._supervisor.stop(replica.handle)
+            if replica.pid:
+                with contextlib.suppress(ProcessLookupError):
+                    self.signal(replica, signal.SIGCONT)
+
+    def quit_workers(self, replica: StackProcess) -> None:
+        assert replica.pid is not None
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for worker in psutil.Process(replica.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.send_signal(signal.SIGQUIT)
+
     def remove(self, processes: Sequence[StackProcess]) -> None:
         self._supervisor.remove([process.handle for process in processes])
         for process in processes:
@@ -149,7 +164,7 @@ class NativeRuntime(Runtime):
             shutil.rmtree(self._data / name, ignore_errors=True)
 
     def down(self, *, wipe: bool) -> None:
-        self._supervisor.shut_down(self._deployment.stop_seconds)
+        self._supervisor.shut_down()
         if wipe:
             shutil.rmtree(self._data, ignore_errors=True)
 
@@ -169,7 +184,7 @@ class NativeRuntime(Runtime):
         variables = [f"{name}={value}" for name, value in self._redis_environment(process.name).items()]
         return ["env", *variables, "sh", str(self._redis_script), "cli"]
 
-    def log_of(self, process: StackProcess) -> str:
+    def log_of(self, process: StackProcess, lines: int = 200) -> str:
         return self._supervisor.log(process.name).read_text(errors="replace")
 
     def show_logs(self, *, follow: bool) -> None:
@@ -190,8 +205,18 @@ class NativeRuntime(Runtime):
         role = next(role for role in STOP_ORDER if name.startswith(role))
         address = f"{self._deployment.host}:{self._deployment.port}" if role == "nginx" else self._address(name)
         has_crashed = not info["pid"] or self._first_pids.setdefault(name, info["pid"]) != info["pid"]
-        is_stopping, revision = info["statename"] == "STOPPING", self._supervisor.revision_of(name)
-        return StackProcess(role, name, info["pid"] or None, address, name, has_crashed, is_stopping, revision)
+        return StackProcess(
+            role,
+            name,
+            info["pid"] or None,
+            address,
+            handle=name,
+            has_crashed=has_crashed,
+            is_stopping=info["statename"] in ("STOPPING", "STOPPED"),
+            revision=self._supervisor.revision_of(name),
+            started_at=info["start"],
+            stop_seconds=self._supervisor.stop_seconds_of(name),
+        )
 
     def _serve(self) -> list[str]:
         project = self._deployment.project

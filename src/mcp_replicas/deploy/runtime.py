@@ -13,6 +13,9 @@ STOP_ORDER: tuple[Role, ...] = ("trial", "replica", "nginx", "sentinel", "redis"
 REDIS_NODES = ("redis", "redis-2", "redis-3")
 SENTINELS = ("sentinel-1", "sentinel-2", "sentinel-3")
 
+# In a quick stop a replica is killed after this long: time for short calls, its connections and the server's lifespan.
+QUICK_STOP_SECONDS = 9
+
 
 @dataclass(frozen=True)
 class StackProcess:
@@ -24,8 +27,10 @@ class StackProcess:
     address: str
     handle: str  # the runtime's own name for it
     has_crashed: bool = False
-    is_stopping: bool = False
+    is_stopping: bool = False  # it was told to stop, and may have exited since
     revision: str = ""  # of the deployment that a replica was started for
+    started_at: float = 0  # its last start, in seconds since the epoch
+    stop_seconds: int = 0  # how long it may take to stop, by the settings that it was started with
 
 
 class Runtime(Protocol):
@@ -59,8 +64,14 @@ class Runtime(Protocol):
     def rebalance(self) -> None:
         """Lets nginx know that the replicas have changed."""
 
+    def dismiss(self, replicas: Sequence[StackProcess]) -> None:
+        """Sends them SIGTERM, thaws any that is frozen, and returns. They stay listed as stopping until `remove`."""
+
+    def quit_workers(self, replica: StackProcess) -> None:
+        """Sends SIGQUIT to its workers, if it has any left. Their master would kill them 2 s after passing it on."""
+
     def remove(self, processes: Sequence[StackProcess]) -> None:
-        """Stops them gracefully, together."""
+        """Stops them gracefully, together, and waits for that."""
 
     def erase(self, names: Sequence[str]) -> None:
         """Deletes the data of these Redis nodes and Sentinels."""
@@ -86,7 +97,8 @@ class Runtime(Protocol):
         """Sends one command to a Redis node or a Sentinel. Returns its answer, or "" if there is none."""
         return probe([*self.redis_cli(process), *command]).strip()
 
-    def log_of(self, process: StackProcess) -> str: ...
+    def log_of(self, process: StackProcess, lines: int = 200) -> str:
+        """The end of its log, with at least this many lines if it has them."""
 
     def show_logs(self, *, follow: bool) -> None: ...
 

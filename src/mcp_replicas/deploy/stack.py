@@ -12,8 +12,9 @@ from ..errors import SetupError
 from ..settings import PREFIX
 from . import docker, high_availability, planning
 from .deployment import TRIAL_FILE, Deployment
-from .health import Health
+from .health import NO_ANSWER, Health
 from .interruption import run_uninterrupted
+from .leaving import LeavingReplicas
 from .native import NativeRuntime
 from .ports import require_free
 from .runtime import REDIS_NODES, SENTINELS, STOP_ORDER, Role, Runtime, StackProcess
@@ -29,6 +30,8 @@ class Stack:
     The saved deployment says what should run, and each replica carries the revision that it was started with.
     A new deployment is saved only once one of its replicas has been healthy. So wherever a command is cut short,
     the next one knows what to do: it replaces or removes the replicas of any other revision.
+
+    Every change but `down` lets running calls finish. `leaving.has_cut_calls` says afterwards if one was cut anyway.
     """
 
     def __init__(self, deployment: Deployment, runtime: Runtime | None = None) -> None:
@@ -37,6 +40,7 @@ class Stack:
         self.deployment = deployment
         self.runtime: Runtime = runtime
         self.health = Health(deployment, self.runtime)
+        self.leaving = LeavingReplicas(self.runtime)
 
     @classmethod
     def running(cls, folder: Path) -> "Stack":
@@ -66,13 +70,19 @@ class Stack:
             before._end_trial()
         if before is None or not before.of("replica"):
             self._start_afresh(before)
-        elif planning.needs_restart(before.deployment, deployment) or not before._is_healthy():
+            return
+        silent = None if planning.needs_restart(before.deployment, deployment) else before._count_silent_replicas()
+        if silent is None:
             self._switch_from(before)
-        else:
-            deployment.revision = before.deployment.revision
-            self.scale(deployment.replicas)
+            return
+        deployment.revision = before.deployment.revision
+        if silent:  # they may only be blocked, so they leave as in a rollout, while the others serve
+            self._add_replicas(silent)
+            self._wait_for_nginx_to_see_replicas()
+        self.scale(deployment.replicas)
 
     def down(self, *, wipe: bool = False) -> None:
+        """Cuts the calls that do not end within seconds."""
         self._end_trial()
         self._stop(wipe=wipe)
         self.runtime.discard_other_builds()
@@ -90,7 +100,7 @@ class Stack:
         self.deployment.save()
 
     def rollout(self, unset: Collection[str] = ()) -> None:
-        """Starts each new replica before an old one leaves, so capacity never drops."""
+        """Starts each new replica before an old one leaves, so capacity never drops. Old ones drain side by side."""
         new = Stack(planning.for_rollout(self.deployment, unset))
         planning.refuse_unsafe_mix(self.deployment, new.deployment)
         self._end_trial()
@@ -115,7 +125,8 @@ class Stack:
             self._wait_for_nginx_to_see_replicas()
             yield added[0]
         finally:
-            self._remove_replicas(added)
+            self.leaving.dismiss(added)
+            self.leaving.wait()
 
     def _start_afresh(self, before: "Stack | None") -> None:
         """No supervised replica runs, so there is no service to protect. A failure leaves the stack down."""
@@ -148,7 +159,7 @@ class Stack:
                 # The switch and its undoing both wait for all three nodes, and by then nothing serves.
                 before._start_redis()
             self._run_trial_beside(before)
-            run_uninterrupted(functools.partial(self._take_over_from, before))
+            self.leaving.has_cut_calls = run_uninterrupted(functools.partial(self._take_over_from, before))
 
     def _run_trial_beside(self, before: "Stack") -> None:
         """Runs one replica, which nginx sends no call, until it is healthy."""
@@ -173,15 +184,18 @@ class Stack:
         if tried is None:
             return
         if tried.runtime == self.deployment.runtime:
-            self._remove("trial")
+            self.leaving.stop_quickly(self.of("trial"))
             if not self.deployment.has_own_redis:
-                self._remove("redis")
+                self.runtime.remove(self.of("redis"))
         elif tried.runtime == "native" or docker.engine_answers():
             Stack(tried)._stop()
         (tried.state_folder / TRIAL_FILE).unlink()
 
-    def _take_over_from(self, before: "Stack") -> None:
-        """The only time in which nothing serves. If the new stack fails in spite of its trial, the old one returns."""
+    def _take_over_from(self, before: "Stack") -> bool:
+        """The only time in which nothing serves. If the new stack fails in spite of its trial, the old one returns.
+
+        Returns whether a call was cut.
+        """
         old_certificate, new_certificate = before.deployment.installed_certificate(), self.deployment.read_certificate()
         current = before
         try:
@@ -195,20 +209,33 @@ class Stack:
             except (SetupError, OSError) as second:
                 raise SetupError(f"{failure}\nThe old stack could not be started again either: {second}") from None
             raise SetupError(f"{failure}\nThe old stack was started again.") from None
+        return before.leaving.has_cut_calls
 
     def _require_free_port(self, before: "Stack | None") -> None:
         if not (before and before.of("nginx") and before.deployment.port == self.deployment.port):
             require_free(self.deployment.settings.bind, self.deployment.port)
 
-    def _is_healthy(self) -> bool:
-        """Leaves out the replicas that are to go anyway."""
-        staying = [process for process in self.runtime.processes() if not self.is_outdated(process)]
-        return bool(self.of("nginx")) and not any(self.health.unready_reasons(staying))
+    def _count_silent_replicas(self) -> int | None:
+        """How many replicas run but do not answer, or None if more than that is wrong with the stack.
+
+        Leaves out the replicas that are to go anyway.
+        """
+        processes = [p for p in self.runtime.processes() if not (p.is_stopping or self.is_outdated(p))]
+        reasons = dict(zip(processes, self.health.unready_reasons(processes), strict=True))
+        silent = [process for process in processes if process.role == "replica" and reasons[process] == NO_ANSWER]
+        # nginx's probe is answered by a replica, so it fails with them.
+        has_bad_replica = bool(silent) or any(replica.is_stopping for replica in self.of("replica"))
+        excused = [*silent, *(process for process in processes if process.role == "nginx" and has_bad_replica)]
+        if not any(process.role == "nginx" and process.pid for process in processes):
+            return None
+        return None if any(reasons[process] for process in processes if process not in excused) else len(silent)
 
     def _stop_for(self, new: Deployment) -> None:
         """Stops nginx and the replicas, and Redis too unless the new deployment can use it as it is."""
         old = self.deployment
-        self._remove("replica", "nginx")
+        self.leaving.dismiss(self.of("replica"))
+        self.leaving.wait(note="New calls are refused until these have ended. `rollout` would go on serving.")
+        self.runtime.remove(self.of("nginx"))
         if old.ha and not (new.ha and new.runtime == old.runtime):
             self._start_redis()
             high_availability.leave(self.runtime)
@@ -252,43 +279,48 @@ class Stack:
             self._start_redis()
 
     def _stop(self, *, wipe: bool = False) -> None:
-        self._remove(*STOP_ORDER)
+        self.leaving.stop_quickly([*self.of("trial"), *self.of("replica")])
+        for role in STOP_ORDER:
+            self.runtime.remove(self.of(role))
         self.runtime.down(wipe=wipe)
 
     def _converge(self, count: int) -> None:
         """Ends with nginx in front of `count` replicas of this revision, whatever an earlier command left."""
         self._restore_redis()
         self._remove_surplus(count)
-        for replica in filter(self.is_outdated, self.of("replica")):
+        for replica in filter(self.is_outdated, self._staying_replicas()):
             self._add_replicas(1)
             self._wait_for_nginx_to_see_replicas()
-            self._remove_replicas([replica])
-        missing = count - len(self.of("replica"))
+            self._dismiss([replica])
+        missing = count - len(self._staying_replicas())
         if missing:
             self._add_replicas(missing)
             self._wait_for_nginx_to_see_replicas()
         if not self.of("nginx"):
             self._start_nginx(self.deployment.read_certificate())
+        self.leaving.wait()
         self.runtime.discard_other_builds()
+
+    def _staying_replicas(self) -> list[StackProcess]:
+        return [replica for replica in self.of("replica") if not replica.is_stopping]
 
     def _remove_surplus(self, count: int) -> None:
         """Those that have stopped go. Of the rest, the unhealthy go first, then the outdated, then the newest."""
-        self.runtime.remove([replica for replica in self.of("replica") if replica.is_stopping or not replica.pid])
+        self.leaving.dismiss([replica for replica in self.of("replica") if replica.is_stopping or not replica.pid])
         self.runtime.rebalance()
-        replicas = self.of("replica")
+        replicas = self._staying_replicas()
         if len(replicas) <= count:
             return
         unready_reasons = dict(zip(replicas, self.health.unready_reasons(replicas), strict=True))
         replicas.sort(key=lambda replica: (bool(unready_reasons[replica]), self.is_outdated(replica)))
         if any(map(self.is_outdated, replicas)):
             time.sleep(SETTLE_SECONDS)  # their successor may have just started
-        self._remove_replicas(replicas[count:])
+        self._dismiss(replicas[count:])
 
-    def _remove_replicas(self, replicas: list[StackProcess]) -> None:
-        self.runtime.remove(replicas)
-        self.runtime.rebalance()
+    def _dismiss(self, replicas: list[StackProcess]) -> None:
         for replica in filter(self.is_outdated, replicas):
-            print(f"Stopped {replica.name}, which had other code or settings", file=sys.stderr)
+            print(f"Stopping {replica.name}, which has other code or settings", file=sys.stderr)
+        self.leaving.dismiss(replicas)
 
     def _add_replicas(self, count: int) -> list[StackProcess]:
         """Returns the new replicas once all are healthy. If one fails, all of them are removed."""
@@ -301,16 +333,12 @@ class Stack:
             self.runtime.add_replicas(count)
             return self.health.wait(is_new)
         except BaseException:
-            self.runtime.remove(list(filter(is_new, self.runtime.processes())))
+            self.leaving.withdraw(list(filter(is_new, self.runtime.processes())))
             raise
 
     def _wait_for_nginx_to_see_replicas(self) -> None:
         self.runtime.rebalance()
         time.sleep(SETTLE_SECONDS)
-
-    def _remove(self, *roles: Role) -> None:
-        for role in roles:
-            self.runtime.remove(self.of(role))
 
     @contextlib.contextmanager
     def _undoing_build_of(self, new: "Stack") -> Iterator[None]:

@@ -38,6 +38,8 @@ def describe(stack: Stack) -> dict[str, Any]:
         row["healthy"] = problem is None
         if stack.is_outdated(process):
             row["outdated"] = True
+        if process.is_stopping:
+            row["leaving"] = True
         if problem:
             row["problem"] = problem
         elif process.role == "replica":
@@ -58,12 +60,16 @@ def describe(stack: Stack) -> dict[str, Any]:
 def _unfinished(stack: Stack, processes: Sequence[StackProcess]) -> list[str]:
     """How the processes differ from the saved deployment."""
     roles, wanted = Counter(process.role for process in processes), stack.deployment.replicas
-    outdated = sum(map(stack.is_outdated, processes))
+    leaving = sum(process.role == "replica" and process.is_stopping for process in processes)
+    roles["replica"] -= leaving
+    outdated = sum(stack.is_outdated(process) and not process.is_stopping for process in processes)
     found = []
     if outdated:
         found.append(f"other code or settings in {outdated} of {roles['replica']} replicas")
     if roles["replica"] != wanted:
         found.append(f"{roles['replica']} replicas instead of {wanted}")
+    if leaving:
+        found.append(f"{leaving} {'replica is' if leaving == 1 else 'replicas are'} leaving")
     if roles["trial"]:
         found.append("a trial replica")
     if not roles["nginx"]:
@@ -76,6 +82,8 @@ def as_text(status: dict[str, Any]) -> str:
     for row in status["processes"]:
         load = ", ".join(f"{count:,} {name}" for name, count in row.get("load", {}).items())
         health = "healthy" if row["healthy"] else f"UNHEALTHY: {row['problem']}"
+        if row.get("leaving"):
+            health = "LEAVING" if row["pid"] else "LEAVING: has exited"
         if row.get("outdated"):
             health += ", OUTDATED"
         rows.append([row["role"], row["name"], f"pid {row['pid'] or '-'}", row["address"], f"{health}  {load}"])

@@ -7,7 +7,9 @@ been reused, or copied with the folder.
 
 import contextlib
 import hashlib
+import re
 import shlex
+import signal
 import socket
 import sys
 import time
@@ -19,13 +21,14 @@ from typing import Any
 import psutil
 from supervisor.xmlrpc import SupervisorTransport
 
+from ..server.drain_report import QUICK_SECONDS
 from .deployment import write_private
 from .launcher import run, without_settings
 from .ports import private_folder
-from .runtime import STOP_ORDER
+from .runtime import QUICK_STOP_SECONDS, STOP_ORDER
 
 _POLL = 0.02
-_ORPHAN_SECONDS = 40  # a replica's, with the default grace
+_STOP_SECONDS = 10  # for any program but a replica
 _MARKER_FD = 7  # a plain sh has only 0 to 9, and services/redis.sh uses 9 for its lock
 
 # Users' text goes into the shell scripts, quoted, and never into these files.
@@ -90,7 +93,7 @@ class Supervisor:
         write_private(script, "\n".join(lines))
         return script
 
-    def start(self, name: str, stop_seconds: int = 10, revision: str = "") -> None:
+    def start(self, name: str, stop_seconds: int = _STOP_SECONDS, revision: str = "") -> None:
         """Runs what `write` wrote, and restarts it whenever it dies."""
         self._ensure_daemon()
         self.log(name).write_text("")
@@ -107,6 +110,21 @@ class Supervisor:
         except FileNotFoundError:
             return ""
 
+    def stop_seconds_of(self, name: str) -> int:
+        try:
+            return int(re.findall(r"stopwaitsecs=(\d+)", (self._programs_folder / f"{name}.conf").read_text())[0])
+        except FileNotFoundError:
+            return _STOP_SECONDS
+
+    def stop(self, name: str) -> None:
+        """Sends SIGTERM and returns. supervisord kills the program if it outlasts its `stop_seconds`."""
+        # One that has just exited cannot be stopped until supervisord has started it again.
+        while self.programs().get(name, {}).get("statename") in ("STARTING", "RUNNING", "BACKOFF", "EXITED"):
+            try:
+                self._rpc.stopProcess(name, False)
+            except xmlrpc.client.Fault:
+                time.sleep(_POLL)
+
     def remove(self, names: Sequence[str]) -> None:
         while running := [info for name, info in self.programs().items() if name in names]:
             for info in running:
@@ -122,10 +140,14 @@ class Supervisor:
             for suffix in ("conf", "sh", "revision"):
                 (self._programs_folder / f"{name}.{suffix}").unlink(missing_ok=True)
 
-    def shut_down(self, stop_seconds: int = _ORPHAN_SECONDS) -> None:
-        """Stops supervisord with its programs, and those that outlived an earlier one."""
+    def shut_down(self) -> None:
+        """Stops supervisord with its programs, and those that outlived an earlier one. It waits for no long call."""
         daemon = self._daemon()
         if daemon:
+            for name in self.programs():
+                if name.startswith(("replica", "trial")):
+                    self.stop(name)
+            _stop_marked(self._state_folder, ("trial", "replica"))  # supervisord would give them the whole grace
             daemon.terminate()
             while self._daemon():
                 # A connection wakes supervisord, which otherwise looks for signals only once a second.
@@ -133,7 +155,7 @@ class Supervisor:
                     sock.setblocking(False)
                     sock.connect_ex(str(self._socket))
                 time.sleep(_POLL)
-        _stop_orphans(self._state_folder, stop_seconds)
+        _stop_marked(self._state_folder, STOP_ORDER)
 
     def has_orphans(self) -> bool:
         return not self.programs() and any(_marked(self._state_folder))
@@ -163,20 +185,23 @@ class Supervisor:
         run(command, "supervisord did not start", env=without_settings(), cwd=self._state_folder, is_daemon=True)
 
 
-def _stop_orphans(state: Path, stop_seconds: float) -> None:
-    """Replicas go first, so that their last calls still have nginx and Redis."""
-    if not any(_marked(state)):
+def _stop_marked(state: Path, roles: Sequence[str]) -> None:
+    """Stops one role after the other, so that the replicas' last calls still have nginx and Redis."""
+    if not any(role in roles for role, _ in _marked(state)):
         return
-    for role in STOP_ORDER:
-        deadline, asked = time.monotonic() + stop_seconds, set[psutil.Process]()
+    for role in roles:
+        began_at, asked = time.monotonic(), set[psutil.Process]()
         while family := [process for its_role, process in _marked(state) if its_role == role]:
+            seconds = time.monotonic() - began_at
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    if time.monotonic() > deadline:
+                    if seconds > (QUICK_STOP_SECONDS if role == "replica" else _STOP_SECONDS):
                         process.kill()
                     elif process not in asked and process.parent() not in family:  # a master stops its workers
                         process.terminate()
                         asked.add(process)
+                    elif role == "replica" and seconds > QUICK_SECONDS and process.parent() in asked:
+                        process.send_signal(signal.SIGQUIT)
             time.sleep(0.05)
 
 

@@ -3,6 +3,7 @@
 serve, uvicorn_worker   run it under gunicorn; stdio runs it for one client instead
 app                     the ASGI app
 worker                  builds the parts of one process, and drains them
+draining, drain_report  what a signal to stop does, and what the log says of the calls that it waits for
 app_spec                finds and imports the user's server
 host_policy, auth       who may call
 safety                  refuses set-ups that would be wrong or open
