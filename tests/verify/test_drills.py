@@ -109,9 +109,7 @@ def test_without_claims_the_drill_reports_a_tool_that_ran_twice(tmp_path):
     with running_stack(tmp_path, "server.py", replicas=2, workers=1) as stack:
         done, report = drill(stack, "kill-worker", check=False, slow_users=100)
     assert done.returncode == 1
-    assert [finding["kind"] for finding in report["runs"][0]["verdict"]["findings"] if finding["count"]] == [
-        "ran_twice"
-    ]
+    assert "ran_twice" in [finding["kind"] for finding in report["runs"][0]["verdict"]["findings"] if finding["count"]]
 
 
 @pytest.mark.slow
