@@ -7,13 +7,14 @@
 #   LISTEN              default 8080
 #   TLS_DIR             TLS is on if this folder holds tls.crt and tls.key
 #   REPLICA_TIMEOUT     seconds of silence after which a call moves to another replica
+#   STUCK_SECONDS       how long a worker's event loop may be blocked before gunicorn replaces it
 #   RUN_DIR             a folder to write in
 set -eu
 umask 077  # site/http.conf holds the secret
 # Allow as many open files as the system does: the usual limit of 1,024 is only enough for 500 streams.
 ulimit -n "$(ulimit -H -n)" 2>/dev/null || true
 source=$(cd "$(dirname "$0")" && pwd)
-: "${RUN_DIR:=/tmp/nginx}" "${LISTEN:=8080}" "${REPLICA_TIMEOUT:=9}"  # the defaults
+: "${RUN_DIR:=/tmp/nginx}" "${LISTEN:=8080}" "${REPLICA_TIMEOUT:=9}" "${STUCK_SECONDS:=180}"  # the defaults
 mkdir -p "$RUN_DIR/site"
 cd "$RUN_DIR"
 cat "$source/nginx.conf" >nginx.conf  # cp would copy a read-only mode, and fail the next time
@@ -56,6 +57,8 @@ nameserver() {
     echo "resolver_timeout 1s;"
   fi
 } >site/http.conf
+patience=$((STUCK_SECONDS + REPLICA_TIMEOUT))
+echo "proxy_read_timeout ${patience}s; proxy_send_timeout ${patience}s;" >site/wait_for_blocked_worker.conf
 
 # The backlog is for many clients that connect at once, as after a restart. The default is 511.
 if [ -e "${TLS_DIR:-/nonexistent}/tls.crt" ]; then
@@ -67,4 +70,5 @@ else
 fi >site/listen.conf
 
 if [ "${1:-}" = write ]; then exit; fi
+rm -f pause.sock  # left by an nginx that was killed
 exec "${NGINX_BINARY:-nginx}" -e stderr -p "$PWD/" -c nginx.conf

@@ -25,6 +25,7 @@ mcp>=2.4.1,<2.5
 msgspec>=0.23
 opentelemetry-api>=1.28,<2
 prometheus-client>=0.27
+psutil>=7
 pydantic>=2.12
 pyjwt[crypto]>=2.15
 python-json-logger>=4

@@ -138,8 +138,13 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def heartbeat(self) -> float:
-        """Seconds between a slow call's signs of life: the bytes sent to nginx, and the renewals of its lease."""
+        """Seconds between a slow call's signs of life to nginx."""
         return min(self.replica_timeout, self.session_idle) / 3
+
+    @property
+    def overdue_seconds(self) -> float:
+        """The silence after which a worker must reckon that nginx has given up on a connection."""
+        return self.replica_timeout * 2 / 3
 
     @property
     def has_auth(self) -> bool:

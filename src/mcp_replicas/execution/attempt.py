@@ -49,6 +49,7 @@ class Attempt:
 
     `call_id` is the same for all attempts at a call, and `born_at` is when the first was sent. An attempt that
     `is_from_balancer` may be followed by another if it fails. `was_tried` says that an earlier one may have run.
+    If it `may_be_followed`, the balancer can take its response over and fill it from the call's log.
     """
 
     call_id: str
@@ -56,6 +57,9 @@ class Attempt:
     born_at: float = field(default_factory=time)
     is_from_balancer: bool = False
     was_tried: bool = False
+    may_be_followed: bool = False
+    follows_a_death: bool = False  # the balancer has sent the call to a worker that then failed
+    dead_owner: bytes | None = None  # set if a follower started this attempt, to replace that owner
 
     record: str = ""  # its name: the call's id, unless an idempotency key names another
     deadline: int = 0  # in ms, judged by Redis's clock
@@ -64,7 +68,10 @@ class Attempt:
     policy: Policy = AT_MOST_ONCE
     is_journaled: bool = False  # a later attempt may run the handler again, so this one's reads are recorded
     replay: Replay | None = None  # set if this is that later attempt
-    name: str = ""  # `<worker>.<number>`, once it claims the call
+    name: str = ""  # `<worker>.<number>`, from the time that it may own the call
+    has_run: bool = False  # it has started the handler
+    has_log: bool = False  # it writes the call's log, and so has claimed the call
+    is_followed: bool = False  # the log is the only way to the client
     fingerprint: str = ""  # of the arguments, under an idempotency key
     caller: str = ""  # whose quotas it uses: the principal, or without auth the client's address
     session_state: Any = None  # the backend of its session's values, carried for the state package
@@ -82,6 +89,7 @@ class Attempt:
 
     def start_handler(self) -> None:
         self._move_to(Phase.RUNNING)
+        self.has_run = True
         if not self.policy.may_rerun:
             self._effects += 1  # whatever the handler itself does
 

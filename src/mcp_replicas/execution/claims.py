@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from time import monotonic
 from typing import Any
 
 from mcp.shared.exceptions import MCPError
@@ -13,32 +12,38 @@ from ..redis.client import RedisClient
 from ..redis.commands import unawaited
 from ..settings import Settings
 from .attempt import Attempt
+from .following import Follower, NoResult, Stored
 from .idempotency import IdempotencyKey
+from .log import CallLogs, Place
 from .replay import TOO_LATE
 
-# After Redis comes back, live workers need a moment to show themselves again.
-ORPHAN_GRACE = 1.5
-_POLL_SECONDS = 0.05
+MAX_RUNS = 3  # of a call whose worker dies each time: it may be the call that kills them
 
 TAKEN_OVER = b"taken over"
+
+
+class OwnedElsewhere(Exception):
+    """Another attempt owns the call, and the balancer is to follow that one."""
 
 
 class Claims:
     """A claim makes one attempt the owner of a call. The owner ends it with `finish` or `abandon`.
 
-    While the owner is alive, other attempts wait for its result. It is taken for dead once its lease has run out, or
-    its worker has stopped announcing itself. Only an attempt whose policy allows a rerun may then take over the claim.
+    Other attempts follow the owner to its result. It is taken for dead once its worker has stopped showing itself.
+    Only an attempt whose policy allows a rerun may then take over the claim.
     """
 
-    def __init__(self, redis: RedisClient, settings: Settings) -> None:
+    def __init__(self, redis: RedisClient, settings: Settings, logs: CallLogs) -> None:
+        self._logs = logs
         self._redis = redis
         self._records = redis.records
-        self._claim = redis.script("claim")
+        self._claim = redis.script("claim", {"MAX_RUNS": MAX_RUNS})
+        # A call that needed no claim at first may only read, and so must work while Redis is full.
+        self._claim_for_rerun = redis.script("claim", {"MAX_RUNS": MAX_RUNS}, allow_oom=True)
         # Outlasts any outage: an ending that never arrived would leave the call unknown for as long as its key lives.
         max_wait = max(settings.idempotency_seconds, settings.record_seconds, redis.timeout)
         self._end_claim = redis.script("end_claim", allow_oom=True, max_wait=max_wait)
         self._renew = redis.script("renew_lease", allow_oom=True)
-        self._lease_ms = settings.replica_timeout * 1000
         self._result_bytes = settings.result_bytes
         self._max_keys = settings.max_idempotency_keys
 
@@ -58,8 +63,37 @@ class Claims:
 
     async def claim(self, attempt: Attempt) -> bytes | None:
         """Returns None if this attempt now owns the call, or else the result of the attempt that did."""
+        dead_owner = attempt.dead_owner if attempt.policy.may_rerun else None
+        while True:
+            reply = await self._try_to_claim(attempt, dead_owner or b"")
+            if reply[0] == b"claimed":
+                attempt.deadline = reply[1]
+                return None
+            if reply[0] not in (b"owned", b"done"):
+                raise _refusal(reply[0])
+            attempt.was_tried = True
+            if reply[0] == b"done" and attempt.dead_owner is None:
+                return bytes(reply[1])
+            if reply[1] == attempt.dead_owner:  # the tool is not replayable in this release
+                raise OutcomeUnknown(NoResult(reply[1]).cause)
+            if attempt.may_be_followed:
+                raise OwnedElsewhere
+            ending = await self._follow(attempt)
+            if isinstance(ending, Stored):
+                return ending.result
+            if not ending.allows_another_run(may_rerun=attempt.policy.may_rerun):
+                raise OutcomeUnknown(ending.cause)
+            dead_owner = ending.owner
+
+    async def _try_to_claim(self, attempt: Attempt, dead_owner: bytes) -> list[Any]:
+        is_rerun = attempt.policy.may_rerun and not attempt.fingerprint
+        quota = (attempt.caller, self._max_keys) if attempt.fingerprint else ()
+        died = int(is_rerun and attempt.follows_a_death)
+        claim, record = self._claim_for_rerun if is_rerun else self._claim, self._records + attempt.record
         try:
-            reply = await self._try_until_settled(attempt, may_take_over=attempt.policy.may_rerun)
+            return list(
+                await claim(record, attempt.name, attempt.fingerprint, attempt.deadline, dead_owner, died, *quota)
+            )
         except BaseException as error:
             # Redis may have made the claim without our hearing of it. Releasing it makes the call look new, which
             # is wrong if it was taken over from an attempt that had run.
@@ -67,33 +101,20 @@ class Claims:
             if attempt.fingerprint and isinstance(error, Unavailable):
                 raise _key_not_checked(error) from None
             raise
-        return None if reply[0] == b"claimed" else _result_of(reply)
 
     async def result_of_successor(self, attempt: Attempt) -> bytes:
         """For an attempt that was taken for dead. Its own result may not account for what its successor did."""
         attempt.was_tried = True
-        return _result_of(await self._try_until_settled(attempt, may_take_over=False))
+        ending = await self._follow(attempt)
+        if isinstance(ending, NoResult):
+            raise OutcomeUnknown(ending.cause)
+        return ending.result
 
-    async def _try_until_settled(self, attempt: Attempt, *, may_take_over: bool) -> list[bytes]:
-        """The claim script's reply, once no live attempt is running the call."""
-        record = self._records + attempt.record
-        quota = (attempt.caller, self._max_keys) if attempt.fingerprint else ()
-        dead_owner, last_alive = b"", monotonic()
-        while True:
-            reply: list[bytes] = await self._claim(
-                record, attempt.name, attempt.fingerprint, attempt.deadline, self._lease_ms, dead_owner, *quota
-            )
-            if reply[0] not in (b"running", b"orphaned"):
-                return reply
-            attempt.was_tried = True
-            if reply[0] == b"running":
-                last_alive = monotonic()
-            elif may_take_over:
-                dead_owner = reply[1]
-                continue
-            elif monotonic() > last_alive + ORPHAN_GRACE:
-                return reply
-            await asyncio.sleep(_POLL_SECONDS)
+    async def _follow(self, attempt: Attempt) -> Stored | NoResult:
+        with Follower(self._logs, Place(attempt.call_id, attempt.record, "waits")) as follower:
+            _, ending = await follower.next()
+        assert isinstance(ending, Stored | NoResult)
+        return ending
 
     def finish(self, attempt: Attempt, result: bytes) -> "asyncio.Future[Any]":
         """Stores the result, and need not be awaited. Gives `TAKEN_OVER` if another attempt owns the call now."""
@@ -111,7 +132,7 @@ class Claims:
     async def renew(self, attempt: Attempt) -> None:
         """Moves the attempt's deadline on, and if it owns a claim, the claim's lease."""
         with contextlib.suppress(Unavailable):  # the next renewal may still be in time
-            deadline = await self._renew(self._records + attempt.record, attempt.name, attempt.deadline, self._lease_ms)
+            deadline = await self._renew(self._records + attempt.record, attempt.name, attempt.deadline)
             attempt.deadline = deadline or attempt.deadline
 
 
@@ -120,20 +141,14 @@ def _key_not_checked(failure: Unavailable) -> Unavailable:
     return Unavailable(f"{failure.cause}. {advice}")
 
 
-def _result_of(reply: list[bytes]) -> bytes:
+def _refusal(reply: bytes) -> MCPError:
     match reply:
-        case [b"done", bytes(result)] if result:
-            return result
-        case [b"done", _]:
-            raise OutcomeUnknown(
-                "the call ran, but its result was not kept (MCP_REPLICAS_RESULT_BYTES, MCP_REPLICAS_RECORD_BYTES)"
-            )
-        case [b"conflict"]:
-            raise MCPError(INVALID_PARAMS, "This Idempotency-Key was first used with other arguments")
-        case [b"full"]:
-            raise Unavailable(
+        case b"conflict":
+            return MCPError(INVALID_PARAMS, "This Idempotency-Key was first used with other arguments")
+        case b"full":
+            return Unavailable(
                 "too many Idempotency-Keys are remembered for this caller (MCP_REPLICAS_MAX_IDEMPOTENCY_KEYS)"
             )
-        case [b"late"]:
-            raise OutcomeUnknown(TOO_LATE)
-    raise OutcomeUnknown("an earlier attempt at this call died or was cancelled, and the call is not run twice")
+        case b"exhausted":
+            return OutcomeUnknown(f"{MAX_RUNS} workers have died while running this call, so it is not run again")
+    return OutcomeUnknown(TOO_LATE)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from time import monotonic
+from time import monotonic, time
 
 from mcp.shared.exceptions import MCPError
 from mcp_types import INVALID_REQUEST
@@ -13,8 +13,10 @@ from ..settings import Settings
 from .attempt import Attempt, Outcome, Phase
 from .claims import TAKEN_OVER, Claims
 from .idempotency import IdempotencyKey
+from .log import CallLogs
 from .policy import Policy
 from .replay import Replay, ReplayScripts
+from .unclaimed import UnclaimedCalls
 from .untracked import UntrackedWrites
 
 # A handler turns the server's own errors into an outcome, since those are stored like any result.
@@ -28,7 +30,10 @@ class Executor:
         self._renewed_at: dict[Attempt, float] = {}  # the attempts that hold a lease
 
     async def run(self, attempt: Attempt, policy: Policy, handler: Handler, key: IdempotencyKey | None) -> Outcome:
-        """Returns the handler's outcome, or that of an earlier attempt. Raises `MCPError` if neither can be had."""
+        """Returns the handler's outcome, or that of an earlier attempt. Raises `MCPError` if neither can be had.
+
+        For an attempt that may be followed, it raises `OwnedElsewhere` instead of waiting for an earlier one.
+        """
         attempt.begin(policy, has_key=key is not None)
         if policy.is_leased:
             self._renewed_at[attempt] = monotonic()
@@ -41,6 +46,7 @@ class Executor:
     def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Awaitable[Outcome]:
         if key:
             raise MCPError(INVALID_REQUEST, "Idempotency-Key needs Redis (MCP_REPLICAS_REDIS_URL)")
+        attempt.name = attempt.name or attempt.call_id
         attempt.start_handler()
         return handler()
 
@@ -52,15 +58,23 @@ class RedisExecutor(Executor):
     """
 
     def __init__(
-        self, redis: RedisClient, settings: Settings, names: Iterator[str], untracked: UntrackedWrites
+        self,
+        redis: RedisClient,
+        settings: Settings,
+        names: Iterator[str],
+        logs: CallLogs,
+        unclaimed: UnclaimedCalls,
+        untracked: UntrackedWrites,
     ) -> None:
         super().__init__()
-        self.renewal_interval = settings.heartbeat / 4
-        self._renew_after = settings.heartbeat - self.renewal_interval
-        self._redis_timeout = settings.redis_timeout
+        self.renewal_interval = settings.replica_timeout / 8
+        self._renew_after = settings.replica_timeout - self.renewal_interval
+        self._overdue_seconds = settings.overdue_seconds
+        self._redis = redis
         self._names = names
-        self._claims = Claims(redis, settings)
+        self._claims = Claims(redis, settings, logs)
         self._replay_scripts = ReplayScripts(redis)
+        self._unclaimed = unclaimed
         self._untracked = untracked
 
     async def renew_leases(self) -> None:
@@ -71,9 +85,32 @@ class RedisExecutor(Executor):
         await asyncio.gather(*map(self._claims.renew, due))
 
     def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Awaitable[Outcome]:
-        if key or (attempt.is_from_balancer and not attempt.policy.may_rerun):
+        if key or (attempt.is_from_balancer and self._needs_claim(attempt)):
             return self._run_claimed(attempt, handler, key)
-        return self._run_handler(attempt, handler)
+        return self._run_unclaimed(attempt, handler)
+
+    def _needs_claim(self, attempt: Attempt) -> bool:
+        """A call that may run again needs one only where another attempt may be running it too."""
+        policy, now = attempt.policy, time()
+        if not policy.may_rerun or attempt.dead_owner is not None:
+            return True
+        if not attempt.was_tried and now < attempt.born_at + self._overdue_seconds:
+            return False
+        # Without a claim its writes are still made once at most, and a method such as tools/list needs no Redis.
+        is_possible = now * 1000 < attempt.deadline and (policy.has_effects or self._redis.fault is None)
+        return policy.is_leased and (is_possible or (attempt.was_tried and policy.has_effects))
+
+    async def _run_unclaimed(self, attempt: Attempt, handler: Handler) -> Outcome:
+        is_listed = attempt.is_from_balancer and attempt.policy.is_leased and not attempt.was_tried
+        attempt.name = self._unclaimed.name_of(attempt.call_id) if is_listed else next(self._names)
+        slot = self._unclaimed.add(attempt.call_id) if is_listed else None
+        try:
+            return await self._run_handler(attempt, handler)
+        finally:
+            if slot:
+                self._unclaimed.remove(slot)
+            if attempt.has_log:
+                self._claims.abandon(attempt)  # the log has the result, if there is one
 
     async def _run_claimed(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Outcome:
         claims = self._claims
@@ -82,7 +119,7 @@ class RedisExecutor(Executor):
             attempt.record, attempt.fingerprint = await claims.find_record(key)
         stored = await claims.claim(attempt)
         if stored:
-            return _decode(stored)
+            return outcome_of_record(stored)
         try:
             outcome = await self._run_handler(attempt, handler)
         except BaseException:
@@ -91,11 +128,12 @@ class RedisExecutor(Executor):
         if attempt.policy.may_rerun and outcome.kind in ("unknown", "unavailable"):  # a repeat can do better
             claims.abandon(attempt)
             return outcome
-        ending = claims.finish(attempt, _encode(outcome))
+        is_log_enough = attempt.is_followed and not key
+        ending = claims.finish(attempt, b"" if is_log_enough else _encode(outcome))
         if key:  # a caller who has seen the result must be able to get it again, so wait until it is stored
-            await asyncio.wait([ending], timeout=self._redis_timeout)
+            await asyncio.wait([ending], timeout=self._redis.timeout)
             if ending.done() and not ending.exception() and ending.result() == TAKEN_OVER:
-                return _decode(await claims.result_of_successor(attempt))
+                return outcome_of_record(await claims.result_of_successor(attempt))
         return outcome
 
     def _run_handler(self, attempt: Attempt, handler: Handler) -> Awaitable[Outcome]:
@@ -123,6 +161,6 @@ def _encode(outcome: Outcome) -> bytes:
     return b"%d%b" % (outcome.status, outcome.body)
 
 
-def _decode(stored: bytes) -> Outcome:
+def outcome_of_record(stored: bytes) -> Outcome:
     metrics.replays.labels("result").inc()
     return Outcome("replayed", int(stored[:3]), stored[3:])

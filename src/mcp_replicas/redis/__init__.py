@@ -11,11 +11,13 @@ its keys, arguments and replies.
 | Scripts | Run by |
 |---|---|
 | claim, renew_lease, end_claim, take_over, close_record, mark_untracked | execution/ |
+| write_log, follow, leave_log, expire_logs | execution/ |
 | read, write | state/ |
 | create_session, find_session, delete_session, expire_sessions, set_log_level, set_subscribed | sessions/ |
 | append_event, attach_reader, read_log, save_position, broadcast | sessions/ |
 | open_server_request, close_server_request, deliver_reply | sessions/ |
 | rate_limit | transport/ |
+| vouch | server/ |
 | announce, newest_broadcast, barrier | this package |
 
 Workers also send each other messages, through Redis streams. A worker's `Subscriber` (subscriber.py) waits for those

@@ -15,10 +15,16 @@ from .durability import Durability
 from .pipeline import ROUND_TRIP_TIMEOUT, Command, Pipeline
 
 FORMAT = 1
+RECORDS = "call:"  # after the prefix, the start of each record's key
 BULK_BYTES = 32 * 2**10
 BROADCAST_ENTRIES = 10_000  # how many messages a stream that workers follow keeps
 
 PipelineName = Literal["main", "bulk", "streams"]
+
+
+def key_prefix(settings: Settings) -> str:
+    """One hash tag for the deployment: a script touches a value, its call's record and a quota together."""
+    return f"mcpr{FORMAT}:{{{settings.name}}}:"
 
 
 class Script(Protocol):
@@ -40,9 +46,8 @@ class RedisClient:
     def __init__(self, settings: Settings) -> None:
         assert settings.redis_url is not None
         self.address = Address(settings.redis_url.get_secret_value())
-        # One hash tag for the deployment: a script touches a value, its call's record and a quota together.
-        self.prefix = f"mcpr{FORMAT}:{{{settings.name}}}:"
-        self.records = f"{self.prefix}call:"
+        self.prefix = key_prefix(settings)
+        self.records = self.prefix + RECORDS
         self.timeout = settings.redis_timeout
         self._constants: lua.Constants = {
             "PREFIX": self.prefix,

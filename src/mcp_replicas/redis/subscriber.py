@@ -17,6 +17,10 @@ BLOCK_MS = 1000
 PRESENCE_MS = 3000
 
 
+def presence_key(prefix: str, worker: str) -> str:
+    return f"{prefix}worker:{worker}"
+
+
 @dataclass
 class Cursor:
     """A cursor is the subscriber's place in one Redis stream, and the callbacks for what it finds there.
@@ -35,19 +39,20 @@ class Cursor:
 class Subscriber:
     """The subscriber receives what other workers send to this one, in order, while `run` is running.
 
-    `inbox` has the messages for this worker alone. `signals` and `changes` are broadcasts, which every worker follows
-    from the time of its start. `following` is set once the subscriber has found its place in those.
+    `inbox` has the messages for this worker alone, and `wakes` the names of its followers and log writers that have
+    news. `signals` and `changes` are broadcasts, which every worker follows from the time of its start. `following` is
+    set once the subscriber has found its place in those.
     """
 
     def __init__(self, redis: RedisClient, worker: str) -> None:
-        self.inbox = Cursor(f"{redis.prefix}inbox:{worker}")
+        self.inbox, self.wakes = Cursor(f"{redis.prefix}inbox:{worker}"), Cursor(f"{redis.prefix}wakes:{worker}")
         self.signals, self.changes = Cursor(f"{redis.prefix}signals"), Cursor(f"{redis.prefix}changes")
         self.following = asyncio.Event()
         self._redis = redis
-        self._presence_key = f"{redis.prefix}worker:{worker}"
+        self._presence_key = presence_key(redis.prefix, worker)
         self._broadcasts = self.signals, self.changes
         # The inbox comes first, so that a subscription is known before the change that followed it.
-        self._cursors = {cursor.key: cursor for cursor in (self.inbox, *self._broadcasts)}
+        self._cursors = {cursor.key: cursor for cursor in (self.inbox, self.wakes, *self._broadcasts)}
         self._newest = redis.script("newest_broadcast", allow_oom=True)
         self._set_presence = redis.script("announce", allow_oom=True)
 
@@ -58,7 +63,7 @@ class Subscriber:
                 await asyncio.wait([self._announce()])
                 await asyncio.sleep(PRESENCE_MS / 1000 / 3)
         finally:
-            unawaited(self._redis.execute("DEL", self._presence_key, self.inbox.key))
+            unawaited(self._redis.execute("DEL", self._presence_key, self.inbox.key, self.wakes.key))
 
     def _announce(self) -> "asyncio.Future[object]":
         answer = self._set_presence(self._presence_key, PRESENCE_MS)
@@ -110,5 +115,5 @@ class Subscriber:
                 cursor.on_message(message)
             except Exception:
                 logger.exception("Could not handle a message from another worker")
-        if cursor is self.inbox:
+        if cursor is self.inbox or cursor is self.wakes:
             unawaited(self._redis.execute("XTRIM", cursor.key, "MINID", cursor.position))

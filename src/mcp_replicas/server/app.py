@@ -14,6 +14,7 @@ from starlette.websockets import WebSocketClose
 
 from .. import hosts, metrics
 from ..execution.attempt import Attempt, current_attempt
+from ..execution.unclaimed import UnclaimedCalls
 from ..hosts import dropped_middleware
 from ..hosts.request_state import KeyRing
 from ..hosts.server import PATH
@@ -44,6 +45,7 @@ class App:
 
     It answers probes and metrics itself, and gives any other path to the server's own app. A set-up that would be wrong
     or open raises `SetupError` when the app is made. `on_drained` is told how much is left of the grace at a shutdown.
+    Under gunicorn, `unclaimed` is set to the list that the master shares with this worker.
     """
 
     def __init__(self, server: object, settings: Settings, *, is_under_create_app: bool = False) -> None:
@@ -51,6 +53,7 @@ class App:
         dropped_middleware.refuse(server, hosted.app, is_under_create_app=is_under_create_app)
         safety.check(settings, server_has_auth=hosted.has_auth)
         self.on_drained: Callable[[float], None] = lambda seconds_left: None
+        self.unclaimed: UnclaimedCalls | None = None
         self._settings = settings
         self._may_publish = safety.may_publish(settings, hosted.has_auth)
         self._host_policy = host_policy.HostPolicy(settings)
@@ -105,7 +108,10 @@ class App:
                 scope["raw_path"] = quote(scope["path"]).encode()
             if self._worker is None:
                 raise RuntimeError("The app's lifespan is not running: a parent app must enter `app.lifespan()`")
-            await self._mcp(scope, receive, send_as_replica)
+            if stamp.LEG_KEY in scope:
+                await self._worker.endpoint.serve_leg(scope, receive, send, self._mcp)
+            else:
+                await self._mcp(scope, receive, send_as_replica)
         except Refusal as refusal:
             await refuse(send_as_replica, refusal)
 
@@ -147,7 +153,8 @@ class App:
     @contextlib.asynccontextmanager
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
         """Runs by itself under an ASGI server. An app that mounts this one must enter it."""
-        worker = Worker(self._server, self._settings, self._key_ring)
+        unclaimed = self.unclaimed or UnclaimedCalls(self._settings.max_calls)
+        worker = Worker(self._server, self._settings, self._key_ring, self._stamps, unclaimed)
         self._mcp = self._server.around(worker.endpoint)
         if self._settings.has_auth:
             self._mcp = auth.protect(self._mcp, self._settings)

@@ -36,8 +36,10 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
     # imported after it, so that connections that it opens are not shared.
     from prometheus_client.multiprocess import mark_process_dead
 
+    from ..execution.unclaimed import UnclaimedCalls
     from . import logs
     from .app import App
+    from .liveness import Voucher
     from .uvicorn_worker import ReplicaWorker
 
     mark_process_dead(os.getpid())  # type: ignore[no-untyped-call]
@@ -48,10 +50,13 @@ def serve_http(spec: AppSpec, settings: Settings, host: str, port: int) -> None:
         "worker_class": ReplicaWorker,
         "keepalive": KEEP_ALIVE,
         "graceful_timeout": math.ceil(settings.grace) + EXIT_SECONDS,
+        "timeout": settings.stuck_seconds,
         "control_socket_disable": True,
         "loglevel": "warning",  # until our own logging takes over
         "on_starting": lambda _: logs.configure(settings),
-        "post_worker_init": lambda worker: worker.let_custom_routes_finish(is_behind_nginx=is_behind_nginx),
+        "when_ready": lambda arbiter: Voucher(arbiter, settings).start(),
+        "pre_fork": lambda _, worker: setattr(worker, "unclaimed", UnclaimedCalls(settings.max_calls)),
+        "post_worker_init": lambda worker: worker.prepare(is_behind_nginx=is_behind_nginx),
         "child_exit": lambda _, worker: mark_process_dead(worker.pid),  # type: ignore[no-untyped-call]
     }
 

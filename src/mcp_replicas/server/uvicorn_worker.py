@@ -4,6 +4,7 @@ This is the only module that builds on the inner parts of uvicorn.
 """
 
 import asyncio
+import faulthandler
 import os
 import signal
 from typing import Any, cast
@@ -98,15 +99,17 @@ class ReplicaWorker(UvicornWorker):  # type: ignore[misc]
         "timeout_graceful_shutdown": _CLOSE_SECONDS,
     }
 
-    def let_custom_routes_finish(self, *, is_behind_nginx: bool) -> None:
-        """After the app has drained its calls, uvicorn stops listening. Other requests get the rest of the grace."""
-
-        def on_drained(seconds_left: float) -> None:
-            self.config.timeout_graceful_shutdown = max(_CLOSE_SECONDS, seconds_left)
-
-        self.wsgi.on_drained = on_drained
+    def prepare(self, *, is_behind_nginx: bool) -> None:
+        """Comes once the app is loaded. The master has given this worker its `unclaimed` before the fork."""
+        self.wsgi.unclaimed = self.unclaimed
+        self.wsgi.on_drained = self._let_custom_routes_finish
         if is_behind_nginx:
             self.config.http = _ProtocolBehindNginx
+        faulthandler.enable()  # gunicorn aborts a stuck worker, which then shows where it was stuck
+
+    def _let_custom_routes_finish(self, seconds_left: float) -> None:
+        """After the app has drained its calls, uvicorn stops listening. Other requests get the rest of the grace."""
+        self.config.timeout_graceful_shutdown = max(_CLOSE_SECONDS, seconds_left)
 
     async def callback_notify(self) -> None:
         self.notify()

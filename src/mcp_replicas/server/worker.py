@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
 
@@ -11,6 +10,8 @@ from mcp.shared.subscriptions import ServerEvent
 
 from .. import metrics
 from ..execution.executor import Executor, RedisExecutor
+from ..execution.redis_logs import RedisCallLogs
+from ..execution.unclaimed import UnclaimedCalls
 from ..execution.untracked import UntrackedWrites
 from ..hosts.request_state import KeyRing
 from ..hosts.server import HostedServer
@@ -21,6 +22,7 @@ from ..redis.pipeline import ROUND_TRIP_TIMEOUT
 from ..redis.subscriber import Subscriber
 from ..sessions.changes import Changes, Position, RedisChanges
 from ..sessions.memory import MemorySessions
+from ..sessions.memory_logs import MemoryCallLogs, MemoryLogs
 from ..sessions.redis import RedisSessions
 from ..sessions.signals import RedisSignals, Signals
 from ..settings import Settings
@@ -30,6 +32,8 @@ from ..state.redis import RedisBackend, RedisState
 from ..transport.admission import Admission, RunningCall
 from ..transport.endpoint import Endpoint
 from ..transport.session_manager import SessionManager
+from ..transport.stamp import StampReader
+from ..transport.streams.call import StreamParts
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +44,14 @@ class Worker:
     `endpoint` serves MCP while `running` is entered. No part knows of the worker itself.
     """
 
-    def __init__(self, server: HostedServer, settings: Settings, key_ring: KeyRing) -> None:
+    def __init__(
+        self,
+        server: HostedServer,
+        settings: Settings,
+        key_ring: KeyRing,
+        stamps: StampReader,
+        unclaimed: UnclaimedCalls,
+    ) -> None:
         self._key_ring = key_ring
         self._redis = RedisClient(settings) if settings.uses_redis else None
         self._subscriber: Subscriber | None = None
@@ -49,36 +60,42 @@ class Worker:
         self._changes = Changes()
         self._sessions: SessionManager | None = None
         self.memory_sessions: MemorySessions | None = None
-        id = secrets.token_hex(8)
+        id = unclaimed.worker
         names = (f"{id}.{number}" for number in count())
+        self._memory_logs = MemoryLogs(settings)
+        self._logs: MemoryCallLogs | RedisCallLogs = MemoryCallLogs(settings, self._memory_logs, names)
         if self._redis:
             redis = self._redis
             self._subscriber = subscriber = Subscriber(redis, id)
             untracked = UntrackedWrites(redis)
             state = RedisState(redis, settings, untracked)
             self._backend = RedisBackend(state)
-            self._executor = RedisExecutor(redis, settings, names, untracked)
+            self._logs = RedisCallLogs(redis, subscriber, names)
+            self._executor = RedisExecutor(redis, settings, names, self._logs, unclaimed, untracked)
             if not server.has_own_bus:
                 self._changes = RedisChanges(redis, subscriber)
             if settings.session_store == "redis":
-                store = RedisSessions(settings, redis, state)
-                self._sessions = SessionManager(settings, store, RedisSignals(id, redis, subscriber), names)
+                store = RedisSessions(settings, redis, state, id)
+                self._sessions = SessionManager(settings, store, RedisSignals(id, redis, subscriber), names, stamps)
         if settings.session_store == "memory":
             signals = Signals(id)
-            self.memory_sessions = MemorySessions(settings, signals)
-            self._sessions = SessionManager(settings, self.memory_sessions, signals, names)
+            self.memory_sessions = MemorySessions(settings, signals, self._memory_logs)
+            self._sessions = SessionManager(settings, self.memory_sessions, signals, names, stamps)
         if server.bus and server.has_own_bus:  # it already spans the replicas
             server.bus.subscribe(self._changes.deliver)
         elif server.bus:
             self._changes.listeners.add(_BusListeners(server.divert_bus(self._changes.publish)))
         self._admission = Admission(settings, self._redis)
-        self.endpoint = Endpoint(settings, server, self._executor, self._admission, self._sessions, self._changes)
+        parts = StreamParts(self._logs, self._redis, settings.overdue_seconds)
+        self.endpoint = Endpoint(
+            settings, server, self._executor, self._admission, self._sessions, self._changes, parts
+        )
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Starts even if Redis is down: gunicorn would take a worker that fails to boot for a broken replica."""
         redis_task = asyncio.create_task(self._redis.run()) if self._redis else None
-        jobs = [_repeat(job, 1.0) for job in (self._catch_up_with_redis, self._set_gauges, self._expire_sessions)]
+        jobs = [_repeat(job, 1.0) for job in (self._catch_up_with_redis, self._set_gauges, self._expire)]
         if isinstance(self._executor, RedisExecutor):
             jobs.append(_repeat(self._executor.renew_leases, self._executor.renewal_interval))
         if self._subscriber:
@@ -134,9 +151,11 @@ class Worker:
         metrics.streams.set(len(self._admission.streams))
         metrics.redis_up.set(self._redis is not None and self._redis.fault is None)
 
-    async def _expire_sessions(self) -> None:
+    async def _expire(self) -> None:
+        await self._memory_logs.expire()
         if self._sessions:
             metrics.sessions.set(await self._sessions.store.expire_idle())
+        await self._logs.expire()
 
 
 class _BusListeners:

@@ -1,19 +1,15 @@
 """What a session is, and the interface that its stores in memory and in Redis share."""
 
-import asyncio
 import enum
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from ..hosts.connection import ClientDetails, LightConnection
 from ..state.backend import Backend
 
-STANDALONE = "g"  # the name of a session's GET stream; a call's stream is named `<worker>.<more>`
-LOG_BYTES = 2**20  # how much of its stream a log keeps
-ENTRY_OVERHEAD = 64  # added to each event's size, so that even an empty one moves the offset on
-LOG_OVERHEAD = 5 * 2**10  # what even a short log takes in Redis, with its charges and its reader
+STANDALONE = "g"  # the name of a session's GET stream
 MAX_SUBSCRIPTIONS = 1000
 MAX_URI_LENGTH = 2048
 SESSION_BYTES = 2 * 2**10
@@ -43,28 +39,43 @@ class Session:
 
 
 class Event(NamedTuple):
-    """An event is one message in a stream. `is_last` marks a call's result.
+    """An event is one message in a session's GET stream.
 
     `offset` counts the stream's bytes up to the event's end. It orders events, and lets a log be trimmed by size.
     """
 
     offset: int
     payload: bytes
-    is_last: bool = False
 
 
 class LogTail(NamedTuple):
     """This is what a reader gets from one read: the events after its offset, and the state of the stream."""
 
     events: Sequence[Event]
-    is_finished: bool  # the stream's last event is in the log
-    is_orphaned: bool  # no one will add to this call's stream: its log has expired, or its worker is dead
     subscriptions: Collection[str]
-    written: int  # the standalone stream's newest offset, which outlives its log
+    written: int  # the stream's newest offset, which outlives its log
+
+
+class ReplayStep(NamedTuple):
+    """This names a question within a call that may be replayed, so that a replay can find it and its answer."""
+
+    call_id: str
+    name: str
+
+
+class Opening(NamedTuple):
+    """This says what became of a new request to the client.
+
+    An earlier attempt at the call may have "asked" it, and then `detail` is the id that it gave the request. If that
+    has been "answered", `detail` is the signal that carried the answer.
+    """
+
+    state: Literal["opened", "no room", "asked", "answered"]
+    detail: bytes = b""
 
 
 class Sessions(Protocol):
-    """A store keeps sessions, the logs of their streams, and their open requests to the client.
+    """A store keeps sessions, the logs of their GET streams, and their open requests to the client.
 
     A session's `owner` is the principal, and to any other the session does not exist. All that a session holds counts
     against the quotas of the `caller` that began it.
@@ -86,30 +97,23 @@ class Sessions(Protocol):
 
     async def set_subscribed(self, id: str, uri: str, subscribed: bool) -> SubscriptionRefusal | None: ...
 
-    async def open_server_request(self, id: str, server_request: str, size: int, wants_progress: bool) -> bool:
-        """Announces a request to the client, before it is sent. False when the caller has no room.
+    async def open_server_request(
+        self, id: str, server_request: str, size: int, wants_progress: bool, step: ReplayStep | None
+    ) -> Opening:
+        """Announces a request to the client, before it is sent.
 
         Until `close_server_request`, its answer is accepted, and `read` returns its event even if the log has lost it.
         """
 
     def close_server_request(self, id: str, server_request: str) -> None: ...
 
-    async def append_standalone(self, id: str, payload: bytes, server_request: str = "") -> None:
-        """Adds to the standalone stream. `server_request` is the payload's id, if that is a request."""
+    async def append(self, id: str, payload: bytes, server_request: str = "") -> None:
+        """Adds to the GET stream. `server_request` is the payload's id, if that is a request."""
 
-    def append(
-        self, id: str, stream: str, event: Event, *, is_delivered: bool, server_request: str = ""
-    ) -> "asyncio.Future[Any]":
-        """Adds to a call's stream, in order, and need not be awaited.
+    async def attach(self, id: str, reader: str) -> tuple[int, str]:
+        """Makes `reader` the GET stream's only one. Returns the offset read so far, and any saved position."""
 
-        `is_delivered` says that the client was also sent the event directly. A caller that has no room loses its own
-        oldest logs, delivered ones first. Results have a quota of their own, so no flood of progress displaces one.
-        """
-
-    async def attach(self, id: str, stream: str, reader: str) -> tuple[int, str]:
-        """Makes `reader` the stream's only one. Returns the offset read so far, and any saved position."""
-
-    async def read(self, id: str, stream: str, reader: str, after: int) -> LogTail | None:
+    async def read(self, id: str, reader: str, after: int) -> LogTail | None:
         """None when the session has ended or the stream has another reader."""
 
     async def save_position(self, id: str, reader: str, position: str) -> None:

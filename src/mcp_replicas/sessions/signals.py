@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
 
+from ..execution.log import ENTRY_OVERHEAD
 from ..redis.client import RedisClient
+from ..redis.lua import Constants
 from ..redis.subscriber import Subscriber
-from .session import ENTRY_OVERHEAD
+from .session import STANDALONE
 
 ReplyKind = Literal["answer", "progress"]
 Kind = Literal[ReplyKind, "wake", "wake_all", "cancel", "cancel_matched", "end"]
@@ -24,11 +26,6 @@ class Delivery(enum.Enum):
     AWAITED = "awaited"
     UNASKED = "unasked"
     NO_ROOM = "no room"
-
-
-def worker_of(name: str) -> str:
-    """Attempts, readers, call streams and requests to the client are all named `<worker>.<more>`."""
-    return name.partition(".")[0]
 
 
 def encode(kind: Kind, session_id: str, detail: Any) -> bytes:
@@ -61,7 +58,7 @@ class Signals:
         return math.inf
 
     async def reply(self, kind: ReplyKind, session_id: str, server_request: str, detail: Any) -> Delivery:
-        """Passes a client's reply to the other worker that sent `server_request`, if it did."""
+        """Passes a client's reply to the worker that waits for it, if one does."""
         return Delivery.UNASKED
 
     async def broadcast(self, kind: Kind, session_id: str, detail: Any = None) -> None:
@@ -78,7 +75,11 @@ class RedisSignals(Signals):
 
     def __init__(self, worker: str, redis: RedisClient, subscriber: Subscriber) -> None:
         super().__init__(worker)
-        constants = {"ENTRY_OVERHEAD": ENTRY_OVERHEAD, "SMALL_ANSWER_BYTES": SMALL_ANSWER_BYTES}
+        constants: Constants = {
+            "ENTRY_OVERHEAD": ENTRY_OVERHEAD,
+            "SMALL_ANSWER_BYTES": SMALL_ANSWER_BYTES,
+            "STANDALONE": STANDALONE,
+        }
         self._check_reply = redis.script("deliver_reply", constants, allow_oom=True)
         self._send_reply = redis.script("deliver_reply", constants, pipeline="streams")
         self._send_small_reply = redis.script("deliver_reply", constants, pipeline="streams", allow_oom=True)

@@ -22,10 +22,13 @@ from .request import HttpRequest
 
 # A leaving worker serves the sessions in its memory until they have been quiet for this long.
 QUIET_SECONDS = 2.0
+MOST_SESSION_SECONDS = 30.0  # or for this long, if they never are
+# It also stays for a moment after a followed call: an nginx that has been reloaded may know of no other replica.
+_LAST_LEG_SECONDS = 1.0
 
 
 class OpenStream(Protocol):
-    """This is a GET or listen stream, as admission sees it."""
+    """This is a GET stream, a listen stream or a leg, as admission sees it."""
 
     caller: str
 
@@ -42,12 +45,21 @@ class RunningCall(Protocol):
     arrived_at: float  # here, by the monotonic clock
     born_at: float  # at nginx, in seconds since the epoch
 
+    was_tried: bool
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether nginx has its response."""
+
     @property
     def is_unattended(self) -> bool:
         """Whether it waits for an answer from a client that has left, and may never come back."""
 
     def cancel(self, error: MCPError) -> None:
         """Stops the handler, and answers with `error`."""
+
+    def move(self) -> bool:
+        """Stops the handler for another worker to run it again, if that is possible. Returns whether it was."""
 
 
 def try_later(attempt: Attempt, status: int, cause: str, seconds: int = 1) -> Refusal:
@@ -64,6 +76,7 @@ class Admission:
     def __init__(self, settings: Settings, redis: RedisClient | None) -> None:
         self.calls: Shares[RunningCall] = Shares(settings.max_calls)
         self.streams: Shares[OpenStream] = Shares(settings.max_streams)
+        self.legs: Shares[OpenStream] = Shares(settings.max_streams)
         self.ready = asyncio.Event()
         self.is_draining = False
         self._has_drained = False
@@ -73,11 +86,12 @@ class Admission:
         self._take_token = redis.script("rate_limit") if redis and self.has_rate_limit else None
         self._unattended: dict[RunningCall, None] = {}  # oldest first
         self._quiet_at = 0.0
+        self._sessions_end_at = 0.0
 
     def admit_call(self, call: RunningCall, request: HttpRequest) -> None:
         """Counts the call until `release_call`."""
         if self.is_draining:
-            if self._has_drained or not request.is_pinned:
+            if self._has_drained or not request.is_pinned or monotonic() > self._sessions_end_at:
                 raise try_later(request.attempt, 503, "this replica is shutting down")
             self._quiet_at = monotonic() + QUIET_SECONDS
         if not self.calls.has_room(call.caller) and not self._evict_unattended_call(call.caller):
@@ -87,6 +101,14 @@ class Admission:
     def release_call(self, call: RunningCall) -> None:
         self.calls.remove(call)
         self._unattended.pop(call, None)
+        if call.is_followed:
+            self._quiet_at = max(self._quiet_at, monotonic() + _LAST_LEG_SECONDS)
+
+    def admit_leg(self, leg: OpenStream, attempt: Attempt) -> None:
+        """Its call has been admitted already, so a leg is welcome even while this worker drains."""
+        if self._has_drained or not self.legs.has_room(leg.caller):
+            raise try_later(attempt, 503, "this replica takes no more streams")
+        self.legs.add(leg)
 
     def note_unattended(self, call: RunningCall) -> None:
         self._unattended[call] = None
@@ -135,13 +157,16 @@ class Admission:
         self.is_draining = True
         for stream in tuple(self.streams):
             stream.end()
+        self._sessions_end_at = monotonic() + MOST_SESSION_SECONDS
         if has_sessions_in_memory:
             self._quiet_at = monotonic() + QUIET_SECONDS
         deadline = monotonic() + self._settings.grace
         while (self.calls or monotonic() < self._quiet_at) and monotonic() < deadline:
             await asyncio.sleep(0.05)
         self._has_drained = True
-        cut = list(self.calls)
+        for leg in tuple(self.legs):
+            leg.end()
+        cut = [call for call in tuple(self.calls) if not call.move()]
         for call in cut:
             call.cancel(OutcomeUnknown("the replica shut down before the call finished (MCP_REPLICAS_GRACE)"))
         return cut

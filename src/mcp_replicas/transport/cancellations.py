@@ -35,7 +35,7 @@ class _Cancellation:
 
     def came_after(self, call: RunningCall) -> bool:
         """Whether the call came first, both here and at nginx. Either alone can be late by its own delay."""
-        return call.arrived_at < self.heard_at and int(call.born_at * 1000) < self.stored_at_ms
+        return (call.was_tried or call.arrived_at < self.heard_at) and int(call.born_at * 1000) < self.stored_at_ms
 
 
 class Cancellations:

@@ -1,8 +1,7 @@
 """A handler's ways to its client: progress, logs and requests, on its call's response or on the GET stream."""
 
-import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, get_args
 
@@ -14,18 +13,16 @@ from mcp.shared.message import ServerMessageMetadata
 from mcp.shared.transport_context import TransportContext
 from mcp_types import JSONRPCRequest, LoggingLevel, ProgressToken, RequestId
 
+from ..execution.journal import sha1
 from ..hosts.connection import ClientDetails, LightConnection
 from ..outcomes import Unavailable
-from ..sessions.session import STANDALONE, Session
+from ..sessions.session import ReplayStep, Session
 from . import jsonrpc
 from .request import HttpRequest
-from .response import ResponseWriter, priming_event, sse_event
+from .response import ResponseWriter
 from .server_requests import Emit
 from .session_manager import SessionManager
-from .streams.call import CallLog
-
-# A handler that emits in a tight loop gives way to the log, and to other calls, after this many bytes.
-YIELD_BYTES = 32 * 2**10
+from .streams.call import CallStream
 
 _SEVERITY = {level: rank for rank, level in enumerate(get_args(LoggingLevel))}
 
@@ -35,25 +32,29 @@ current_channel: ContextVar["Channel | None"] = ContextVar("current_channel", de
 class Channel:
     """A channel is the SDK's `DispatchContext` for one message: what its handler sends goes out on its response.
 
-    In a session each event is also logged, so that the client can resume the stream. Once the channel has answered, it
-    drops all else. A notification has no `message` or `response`, so its channel is closed from the start.
+    `stream` sends that, and is made by `new_stream` when it is first needed. Once the channel is closed, it drops all
+    else. A notification has no `message` or `response`, so its channel is closed from the start.
     """
 
     _sessions: SessionManager  # set together with `session`
 
     def __init__(
-        self, request: HttpRequest, message: JSONRPCRequest | None = None, response: ResponseWriter | None = None
+        self,
+        request: HttpRequest,
+        message: JSONRPCRequest | None = None,
+        response: ResponseWriter | None = None,
+        new_stream: Callable[[], CallStream] | None = None,
     ) -> None:
         self.request_id: RequestId | None = message.id if message else None
         self.message_metadata = ServerMessageMetadata(None, request.for_handler())
         self.session: Session | None = None
         self.open_server_requests = 0
-        self._is_closed = response is None
+        self.stream: CallStream | None = None
+        self._new_stream = new_stream
+        self._attempt = request.attempt
         self._no_session = _MODERN_OUTBOUND if request.is_modern else _SESSIONLESS_OUTBOUND
         self._params = message.params if message else None
         self._response = response
-        self._log: CallLog | None = None
-        self._bytes_since_yield = 0
         self._cancelled: anyio.Event | None = None
 
     def connect_in(self, sessions: SessionManager, session: Session) -> LightConnection:
@@ -77,9 +78,19 @@ class Channel:
         if self.session is None or self.session.connection is None:
             await connection.close()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._new_stream is None
+
+    def open_stream(self) -> CallStream:
+        if self.stream is None:
+            assert self._new_stream is not None
+            self.stream = self._new_stream()
+        return self.stream
+
     def close(self) -> None:
-        self._is_closed = True
         # These refer back to the channel, and would leave the whole request to the garbage collector.
+        self._new_stream = None
         self.message_metadata.close_sse_stream = self.message_metadata.close_standalone_sse_stream = None
 
     @property
@@ -103,9 +114,9 @@ class Channel:
     @property
     def _can_reach_client(self) -> bool:
         """Whether an event would reach the client, now or when it resumes the stream."""
-        if self._is_closed or self._response is None or not self._response.accepts.sse:
+        if self.is_closed or self._response is None or not self._response.accepts.sse:
             return False
-        return self._response.is_open or self._log is not None
+        return self.stream.can_reach_client if self.stream else self._response.is_open
 
     async def send_raw_request(
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
@@ -114,19 +125,39 @@ class Channel:
             return await self._no_session.send_raw_request(method, params)
         if not self._can_reach_client:
             raise _no_back_channel(method, "this call's response is closed, or the client does not accept SSE")
-        return await self.ask(self.session.id, self._emit, method, params, opts)
+        return await self.ask(self.session.id, self._emit, method, params, opts, self._step_of(method, params))
+
+    def _step_of(self, method: str, params: Mapping[str, Any] | None) -> ReplayStep | None:
+        """A replay's question is the same as an earlier attempt's if it has the same content."""
+        if not (self._attempt.policy.may_rerun and self._attempt.may_be_followed):
+            return None
+        content = jsonrpc.encode((method, {name: value for name, value in (params or {}).items() if name != "_meta"}))
+        return ReplayStep(self._attempt.call_id, self._attempt.journal.name_read(f"question {sha1(content)}"))
 
     async def ask(
-        self, session_id: str, emit: Emit, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None
+        self,
+        session_id: str,
+        emit: Emit,
+        method: str,
+        params: Mapping[str, Any] | None,
+        opts: CallOptions | None,
+        step: ReplayStep | None = None,
     ) -> dict[str, Any]:
         self.open_server_requests += 1
         try:
-            return await self._sessions.server_requests.ask(session_id, emit, method, params, opts or {})
+            return await self._sessions.server_requests.ask(
+                session_id, emit, method, params, opts or {}, step, self._forget
+            )
         finally:
             self.open_server_requests -= 1
 
     async def notify(self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None) -> None:
-        if self._can_reach_client and _passes_log_level(self.session, method, params):
+        if not (self._can_reach_client and _passes_log_level(self.session, method, params)):
+            return
+        progress = params.get("progress") if params and method == "notifications/progress" else None
+        if isinstance(progress, int | float):
+            await self.open_stream().report_progress(jsonrpc.outgoing(method, params), progress)
+        else:
             await self._emit(jsonrpc.outgoing(method, params))
 
     async def progress(self, progress: float, total: float | None = None, message: str | None = None) -> None:
@@ -136,51 +167,26 @@ class Channel:
             await self.notify("notifications/progress", {k: v for k, v in params.items() if v is not None})
 
     async def heartbeat(self) -> None:
-        assert self._response is not None
-        if self._log:
-            self._log.add(b"", is_delivered=self._response.is_open)
-        elif self._can_reach_client and (priming := self._start_log()):
-            await self._response.write(priming)
-        await self._response.heartbeat()
-
-    async def answer(self, status: int, member: bytes) -> None:
-        """The first answer counts."""
-        if self._is_closed or self._response is None:
-            return
-        self._is_closed = True
-        body = jsonrpc.response(self.request_id, member)
-        event_id = self._log.add(body, is_delivered=self._response.is_open, is_last=True) if self._log else ""
-        await self._response.finish(status, body, event_id)
-
-    def _start_log(self) -> bytes:
-        """In a session, starts the stream's log unless it has one, and returns the priming event to send first."""
-        if self._log or self.session is None or self.request_id is None:
-            return b""
-        self._log = CallLog(self._sessions, self.session.id, self.request_id)
-        return priming_event(self._log.add(b"", is_delivered=True), self.session.client.version)
+        stream = self.stream if self.is_closed else self.open_stream()
+        if stream:
+            await stream.heartbeat()
 
     async def _emit(self, payload: bytes, server_request: str = "") -> None:
-        if self._is_closed or self._response is None:
-            return
-        priming, event_id = self._start_log(), ""
-        if self._log:
-            event_id = self._log.add(payload, is_delivered=self._response.is_open, server_request=server_request)
-        await self._response.write(priming + sse_event(payload, event_id))
-        self._bytes_since_yield += len(payload)
-        if self._bytes_since_yield > YIELD_BYTES:
-            self._bytes_since_yield = 0
-            await asyncio.sleep(0)
-            if self._log:
-                await asyncio.wait([self._log.last_write])
+        if not self.is_closed:
+            await self.open_stream().emit(payload, server_request)
+
+    def _forget(self, server_request: str) -> None:
+        if self.stream:
+            self.stream.forget_question(server_request)
 
     async def _disconnect(self) -> None:
-        if self._can_reach_client and self._response:
-            await self._response.write(self._start_log(), is_last=True)
+        if self._can_reach_client:
+            await self.open_stream().disconnect()
 
     async def _disconnect_standalone(self) -> None:
         """A stream has one reader, so naming a new one ends the old one's response."""
         assert self.session is not None
-        await self._sessions.store.attach(self.session.id, STANDALONE, next(self._sessions.names))
+        await self._sessions.store.attach(self.session.id, next(self._sessions.names))
 
 
 class _SessionOutbound:
@@ -209,7 +215,7 @@ class _SessionOutbound:
                 await self._post(jsonrpc.outgoing(method, params))
 
     async def _post(self, payload: bytes, server_request: str = "") -> None:
-        await self._sessions.store.append_standalone(self._session.id, payload, server_request)
+        await self._sessions.store.append(self._session.id, payload, server_request)
 
 
 class _NoOutbound:

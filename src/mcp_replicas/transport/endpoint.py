@@ -7,7 +7,7 @@ from mcp.server.runner import ServerRunner, modern_on_notify
 from mcp.shared.inbound import unsupported_protocol_version_rejection
 from mcp.shared.jsonrpc_dispatcher import cancelled_request_id_from_params
 from mcp_types import JSONRPCError, JSONRPCMessage, JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..execution.attempt import current_attempt
 from ..execution.executor import Executor
@@ -24,7 +24,9 @@ from .jsonrpc import Refusal
 from .request import HttpRequest
 from .response import respond
 from .session_manager import SessionManager
-from .streams import call, standalone
+from .streams import resumed, standalone
+from .streams.call import StreamParts
+from .streams.leg import Leg
 from .streams.listen import ListenExchange
 from .streams.reader import StreamReader
 from .timers import SlowCallTimer
@@ -46,6 +48,7 @@ class Endpoint:
     admission: Admission
     sessions: SessionManager | None
     changes: Changes
+    stream_parts: StreamParts
 
     def __post_init__(self) -> None:
         self._session_store = self.settings.session_store
@@ -80,9 +83,21 @@ class Endpoint:
             status = 502 if self.admission.should_hand_back(request) else 500
             raise Refusal(status, OutcomeUnknown(cause.cause).error) from None
 
+    def serve_leg(self, scope: Scope, receive: Receive, send: Send, app: ASGIApp) -> Awaitable[None]:
+        """`app` is this endpoint inside auth and middleware, in case the call must run again."""
+        return Leg(scope, receive, send, app, self.stream_parts).serve(self.admission, self.settings.heartbeat)
+
     def _post(self, request: HttpRequest, message: JSONRPCMessage, sessions: SessionManager | None) -> Awaitable[None]:
         if isinstance(message, JSONRPCRequest):
-            parts = self.server, self.executor, self.admission, sessions, self._slow_calls, self._metrics
+            parts = (
+                self.server,
+                self.executor,
+                self.admission,
+                sessions,
+                self.stream_parts,
+                self._slow_calls,
+                self._metrics,
+            )
             if request.is_modern and message.method == "subscriptions/listen":
                 return ListenExchange(request, message, *parts).listen_to(self.changes)
             return Exchange(request, message, *parts).serve()
@@ -159,10 +174,10 @@ class Endpoint:
         await self.admission.check_rate(request.attempt, "others")
         session = await sessions.find(request)
         last_event_id = request.header(b"last-event-id") or ""
-        in_call, in_standalone = call.EVENT_ID.fullmatch(last_event_id), standalone.EVENT_ID.fullmatch(last_event_id)
+        in_call, in_standalone = resumed.EVENT_ID.fullmatch(last_event_id), standalone.EVENT_ID.fullmatch(last_event_id)
         stream: StreamReader
         if in_call:
-            stream = call.ResumedCallStream(request, sessions, session, in_call)
+            stream = resumed.ResumedCallStream(request, sessions, session, self.stream_parts.logs, in_call)
         elif in_standalone or not last_event_id:
             stream = standalone.StandaloneStream(request, sessions, session, self.changes, in_standalone)
         else:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, time
 
 import anyio
 from mcp.server.runner import ServerRunner
@@ -18,6 +18,7 @@ from mcp_types.methods import SPEC_CLIENT_METHODS
 from .. import metrics
 from ..execution import policy
 from ..execution.attempt import Outcome, current_attempt
+from ..execution.claims import OwnedElsewhere
 from ..execution.executor import Executor
 from ..execution.idempotency import IdempotencyKey
 from ..hosts import sdk, uncaught_outcomes
@@ -31,6 +32,8 @@ from .jsonrpc import Refusal
 from .request import HttpRequest
 from .response import ResponseWriter
 from .session_manager import SessionManager
+from .stamp import MAX_TICKET_ID_LENGTH
+from .streams.call import LARGEST_DIRECT_RESULT, CallStream, StreamParts
 from .timers import DisconnectWatcher, Heartbeat, SlowCallTimer, spawn
 
 logger = logging.getLogger(__name__)
@@ -58,6 +61,7 @@ class Exchange:
     executor: Executor
     admission: Admission
     sessions: SessionManager | None
+    stream_parts: StreamParts
     slow_calls: SlowCallTimer
     call_metrics: metrics.CallMetrics
 
@@ -72,12 +76,15 @@ class Exchange:
         self.caller = request.attempt.caller
         self.arrived_at = monotonic()
         self.born_at = request.attempt.born_at
+        self.was_tried = request.attempt.was_tried
+        if type(message.id) is str and len(message.id) > MAX_TICKET_ID_LENGTH:
+            request.attempt.may_be_followed = False
         self._params = message.params or {}
         name = self._params.get("name") if message.method == "tools/call" else None
         self._tool = name if isinstance(name, str) else ""
         self.name = self._tool or message.method
         self._response = ResponseWriter(request.send, request.accepts)
-        self._channel = Channel(request, message, self._response)
+        self._channel = Channel(request, message, self._response, self._new_stream)
         self._cancel_scope = _cancel_scope_class()()
 
     async def serve(self) -> None:
@@ -92,18 +99,44 @@ class Exchange:
             with self._cancel_scope:
                 try:
                     outcome = await self._execute()
+                except OwnedElsewhere:
+                    outcome = Outcome("replayed", 200, b"")
+                    await self._channel.open_stream().follow_owner()
+                    self._channel.close()
                 except Exception as error:
                     outcome = self._outcome_of(error)
-            if outcome and not self._cancel_scope.cancel_called:
-                await self._channel.answer(outcome.status, outcome.body)
-            elif self._early_answer:
+            if self._early_answer:
                 await self._early_answer
+            elif outcome and not self._cancel_scope.cancel_called and not self._could_do_better_elsewhere(outcome):
+                await self._answer(outcome.status, outcome.body)
+            if self._channel.stream:
+                self._channel.close()
+                await self._channel.stream.abandon_and_wait()
         finally:
             current_attempt.reset(attempt_token)
             current_channel.reset(channel_token)
             self._clean_up()
             kind = outcome.kind if outcome else "cancelled"
             self.call_metrics.record(self.message.method, self._tool, kind, monotonic() - self.arrived_at)
+
+    def _could_do_better_elsewhere(self, outcome: Outcome) -> bool:
+        """A call that failed for lack of Redis needs Redis for its answer too, and by then it may as well run again."""
+        return outcome.kind in ("unknown", "unavailable") and self._can_move and not self.stream_parts.has_redis
+
+    async def _answer(self, status: int, member: bytes) -> None:
+        """The first answer counts."""
+        channel = self._channel
+        if channel.is_closed:
+            return
+        body = jsonrpc.response(self.request_id, member)
+        is_quick = len(body) <= LARGEST_DIRECT_RESULT and time() < self.born_at + self.stream_parts.overdue_seconds
+        stream = channel.stream if is_quick else channel.open_stream()
+        channel.close()
+        await (stream or self._response).finish(status, body)
+
+    def _new_stream(self) -> CallStream:
+        about = self.request, self.request_id, self._response, self._channel.session, self.arrived_at
+        return CallStream(self.stream_parts, *about, self._on_client_left, self._cancel_handler)
 
     def _admit(self) -> None:
         self.admission.admit_call(self, self.request)
@@ -124,15 +157,14 @@ class Exchange:
             connection = self._channel.connect(request.sessionless_client)
         key_text = request.header(b"idempotency-key")
         key = None if key_text is None else self._idempotency_key(key_text)
-        return await self.executor.run(
-            request.attempt, self._policy(key), functools.partial(self._dispatch, connection), key
-        )
+        dispatch = self._dispatch if request.attempt.dead_owner is None else self._dispatch_again
+        return await self.executor.run(request.attempt, self._policy(key), functools.partial(dispatch, connection), key)
 
     async def _join_session(self, sessions: SessionManager) -> LightConnection:
         if self.message.method == "initialize":
             if self._response.has_begun:
                 raise Unavailable("Redis was too slow to start a session")
-            id = lifecycle.new_session_id()
+            id = sessions.new_id_for(self.request.attempt)
             self._response.headers = sessions.headers_for(id)  # now, since a heartbeat may send them
             return self._channel.connect_in(sessions, await lifecycle.begin(sessions, self.request, id, self._params))
         session = await sessions.find(self.request)
@@ -173,6 +205,13 @@ class Exchange:
             if connection.has_exit_stack:
                 await channel.release(connection)
 
+    async def _dispatch_again(self, connection: LightConnection) -> Outcome:
+        try:
+            await self._channel.open_stream().continue_log()
+        except Unavailable as error:
+            return self._outcome_of(Refusal(502, error.error))._replace(kind="unavailable")
+        return await self._dispatch(connection)
+
     def _outcome_of(self, cause: Exception) -> Outcome:
         attempt = self.request.attempt
         if isinstance(cause, Refusal):
@@ -195,6 +234,10 @@ class Exchange:
     def _clean_up(self) -> None:
         self.admission.release_call(self)
         self._channel.close()
+        if self._channel.stream:
+            self._channel.stream.abandon()
+            self._channel.stream = None  # it refers back to this exchange
+            self.request.show_disconnect()
         self.slow_calls.discard(self)
         if self._heartbeat:
             self._heartbeat.stop()
@@ -206,7 +249,23 @@ class Exchange:
 
     @property
     def is_unattended(self) -> bool:
-        return not self._response.is_open and self._channel.open_server_requests > 0
+        stream = self._channel.stream
+        return self._channel.open_server_requests > 0 and not (stream.has_client if stream else self._response.is_open)
+
+    @property
+    def is_followed(self) -> bool:
+        return self.request.attempt.is_followed
+
+    @property
+    def _can_move(self) -> bool:
+        stream, attempt = self._channel.stream, self.request.attempt
+        return attempt.is_followed and attempt.policy.may_rerun and stream is not None and stream.has_client
+
+    def move(self) -> bool:
+        can_move = self._can_move and not self._channel.is_closed
+        if can_move:
+            self._cancel_handler()
+        return can_move
 
     def cancel(self, error: MCPError) -> None:
         self._stop_and_answer(200, jsonrpc.error_member(error.error))
@@ -215,7 +274,7 @@ class Exchange:
         """Answers at once, since a sync tool cannot be interrupted."""
         if not self._cancel_scope.cancel_called:
             self._cancel_handler()
-            self._early_answer = spawn(self._channel.answer(status, member))
+            self._early_answer = spawn(self._answer(status, member))
 
     def _cancel_handler(self) -> None:
         self.request.attempt.cancel()
@@ -227,12 +286,22 @@ class Exchange:
 
     def _on_disconnect(self) -> None:
         was_open, self._response.is_open = self._response.is_open, False
-        if was_open and self.request.is_modern:
+        if not was_open or self._channel.is_closed:
+            return
+        if self._channel.open_stream().is_overdue:  # nginx has given up on this connection, and its retry follows us
+            spawn(self._channel.heartbeat())
+        else:
+            self._on_client_left()
+
+    def _on_client_left(self) -> None:
+        self.request.show_disconnect()
+        if self.request.is_modern:
             self._cancel_handler()
 
     def _on_beat(self) -> None:
         attempt = self.request.attempt
-        if not self._response.has_begun and self.admission.should_hand_back(self.request) and attempt.could_move:
+        is_silent = not (self._response.has_begun or attempt.is_followed)
+        if is_silent and self.admission.should_hand_back(self.request) and attempt.could_move:
             # A heartbeat would tie the call to this replica. To nginx, 503 means that nothing ran, and 502 that
             # something may have.
             error = attempt.verdict_on(Unavailable("this replica has lost Redis"))

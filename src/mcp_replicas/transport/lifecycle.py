@@ -1,7 +1,6 @@
 """The requests that begin a session or change it."""
 
 import contextlib
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,10 +41,6 @@ def install_handlers(server: HostedServer) -> None:
     for method, params_type in _KEPT_IN_SESSION.items():
         if server.kernel.get_request_handler(method) is None and (server.bus or method == "logging/setLevel"):
             server.kernel.add_request_handler(method, params_type, accept)
-
-
-def new_session_id() -> str:
-    return secrets.token_hex(16)
 
 
 async def begin(sessions: SessionManager, request: HttpRequest, id: str, params: Mapping[str, Any]) -> Session:

@@ -1,5 +1,6 @@
 """One HTTP request to the MCP endpoint, and what can be said of it before its message is read."""
 
+import asyncio
 import functools
 import hashlib
 from typing import NamedTuple
@@ -44,6 +45,20 @@ def _parse_accept(header: bytes | None) -> Accepts:
     return Accepts(allows(b"application/json", b"application/*"), allows(b"text/event-stream", b"text/*"))
 
 
+async def read_body(receive: Receive) -> bytes:
+    chunks, size = [], 0
+    while True:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise Refusal(400, "The request ended before its body")
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        if size > MAX_BODY_BYTES:
+            raise Refusal(413, f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB")
+        if not message.get("more_body"):
+            return b"".join(chunks)
+
+
 class HttpRequest:
     """This is a request that has passed auth, with its attempt and its ASGI callables.
 
@@ -51,6 +66,8 @@ class HttpRequest:
     `uses_sessions` holds for a legacy client in a profile that has them. A request `is_pinned` if it belongs to a
     session in this process's memory, so that no other replica could serve it.
     """
+
+    _client_left: asyncio.Event | None = None
 
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, principal: str | None, session_store: str | None
@@ -88,18 +105,8 @@ class HttpRequest:
             raise Refusal(400, "Content-Type must be application/json")
         if not (self.accepts.json or self.accepts.sse):
             raise Refusal(406, "Not Acceptable: Accept must allow application/json or text/event-stream")
-        chunks, size = [], 0
-        while True:
-            message = await self.receive()
-            if message["type"] != "http.request":
-                raise Refusal(400, "The request ended before its body")
-            chunks.append(message.get("body", b""))
-            size += len(chunks[-1])
-            if size > MAX_BODY_BYTES:
-                raise Refusal(413, f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB")
-            if not message.get("more_body"):
-                self.body = b"".join(chunks)
-                return self.body
+        self.body = await read_body(self.receive)
+        return self.body
 
     def for_handler(self) -> Request:
         """The Starlette request that a handler sees, whose body can be read again."""
@@ -107,4 +114,15 @@ class HttpRequest:
 
     async def _receive_again(self) -> Message:
         body, self.body = self.body, b""
-        return {"type": "http.request", "body": body} if body else await self.receive()
+        message = {"type": "http.request", "body": body} if body else await self.receive()
+        if self._client_left and not body:
+            await self._client_left.wait()
+        return message
+
+    def hide_disconnect(self) -> None:
+        """Once nginx has the response, the end of this connection does not tell a handler that the client has left."""
+        self._client_left = asyncio.Event()
+
+    def show_disconnect(self) -> None:
+        if self._client_left:
+            self._client_left.set()

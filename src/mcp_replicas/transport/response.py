@@ -78,6 +78,20 @@ class ResponseWriter:
         if not (self._lock and self._lock.locked()):
             await self.write(b": ping\n\n" if self.accepts.sse else b" ")
 
+    async def hand_over(self, ticket: tuple[bytes, bytes], first_event: bytes) -> None:
+        """Sends the head, and leaves the body to nginx. That looks for a ticket only under these two media types."""
+        media_type = b"text/event-stream" if self.accepts.sse else b"application/json; streamed=1"
+        if self.is_open:
+            self.is_open = False
+            body = first_event or (b": ping\n\n" if self.accepts.sse else b" ")
+            await respond(self._send, 200, body, [ticket, *_STREAM_HEADERS, *self.headers], media_type)
+
+    async def finish_stream(self, events: bytes) -> None:
+        """Sends a whole stream at once."""
+        if self.is_open:
+            self.is_open = False
+            await respond(self._send, 200, events, [_STREAM_HEADERS[0], *self.headers], b"text/event-stream")
+
     async def finish(self, status: int, body: bytes, event_id: str = "") -> None:
         if self._lock is not None or (status == 200 and not self.accepts.json):
             await self.write(sse_event(body, event_id) if self.accepts.sse else body, is_last=True)

@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import anyio
 import mcp_types as types
 from mcp.shared.dispatcher import CallOptions, ProgressFnT
 from mcp.shared.exceptions import MCPError, RequestTimeoutError
+from pydantic_core import from_json
 
 from ..hosts import sdk
 from ..outcomes import Unavailable
-from ..sessions.session import Sessions
-from ..sessions.signals import Delivery, ReplyKind, Signals, worker_of
+from ..sessions.session import ReplayStep, Sessions
+from ..sessions.signals import Delivery, ReplyKind, Signals
 from . import jsonrpc
 from .timers import spawn
 
@@ -29,6 +30,14 @@ class Emit(Protocol):
         """Sends a message to the client. `server_request` is its id, if it is a request."""
 
 
+class _OpenRequest(NamedTuple):
+    """This is a request that a handler in this worker waits for. If it `is_recorded`, its replies go through Redis."""
+
+    answer: "asyncio.Future[dict[str, Any]]"
+    on_progress: ProgressFnT | None
+    is_recorded: bool
+
+
 class ServerRequests:
     """This sends a worker's requests to clients, and passes each reply that arrives here to the worker that waits."""
 
@@ -36,7 +45,7 @@ class ServerRequests:
         self._store = store
         self._signals = signals
         self._names = names
-        self._open: dict[tuple[str, str], tuple[asyncio.Future[dict[str, Any]], ProgressFnT | None]] = {}
+        self._open: dict[tuple[str, str], _OpenRequest] = {}
         signals.handlers.update({"answer": self._on_answer, "progress": self._on_progress})
 
     async def ask(
@@ -46,22 +55,32 @@ class ServerRequests:
         method: str,
         params: Mapping[str, Any] | None,
         options: CallOptions,
+        step: ReplayStep | None = None,
+        on_close: Callable[[str], None] = lambda id: None,
     ) -> dict[str, Any]:
+        """With a `step`, a replay waits for the answer to the earlier attempt's request, or gets it at once."""
         id = next(self._names)
         answer: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
-        self._open[session_id, id] = answer, options.get("on_progress")
-        params, wants_progress = dict(params or {}), "on_progress" in options
+        self._open[session_id, id] = _OpenRequest(answer, options.get("on_progress"), step is not None)
+        wants_progress = "on_progress" in options
         try:
-            with sdk.send_span(method, params) as span:
+            with sdk.send_span(method, dict(params or {})) as span:
                 span.start_attempt(id)
-                progress = {"progressToken": id} if wants_progress else {}
-                meta = {**(params.get("_meta") or {}), **progress, **span.trace_context()}
-                if meta:
-                    params["_meta"] = meta
-                request = jsonrpc.outgoing(method, params or None, id=id)
-                if not await self._store.open_server_request(session_id, id, len(request), wants_progress):
+                while True:
+                    request = _encode(method, params or {}, id, wants_progress, span.trace_context())
+                    opening = await self._store.open_server_request(session_id, id, len(request), wants_progress, step)
+                    if opening.state != "asked":
+                        break
+                    waiting, id = self._open.pop((session_id, id)), opening.detail.decode()
+                    self._open[session_id, id] = waiting
+                if opening.state == "no room":
                     raise Unavailable(f"{method!r} was not sent, since {_NO_ROOM}")
-                await emit(request, id)
+                if opening.state == "opened":
+                    await emit(request, id)
+                elif not answer.done():
+                    _, _, message = from_json(opening.detail)
+                    answer.set_result(message)
+                    on_close(message["id"])
                 with anyio.move_on_after(options.get("timeout")):
                     message = await answer
                 if answer.cancelled():
@@ -71,6 +90,7 @@ class ServerRequests:
         finally:
             del self._open[session_id, id]
             self._store.close_server_request(session_id, id)
+            on_close(id)
             if answer.cancelled() and options.get("cancel_on_abandon", True):
                 with anyio.move_on_after(1, shield=True):
                     await emit(jsonrpc.outgoing("notifications/cancelled", {"requestId": id}))
@@ -92,24 +112,28 @@ class ServerRequests:
     async def _route(self, kind: ReplyKind, session_id: str, id: object, detail: Any) -> Delivery:
         if not (isinstance(id, str) and _OUR_ID.fullmatch(id)):
             return Delivery.UNASKED
-        if worker_of(id) != self._signals.worker:
+        waiting = self._open.get((session_id, id))
+        if waiting is None or waiting.is_recorded:
             return await self._signals.reply(kind, session_id, id, detail)
-        if (session_id, id) not in self._open:
-            return Delivery.UNASKED
         self._signals.handlers[kind](session_id, detail)
         return Delivery.AWAITED
 
     def _on_answer(self, session_id: str, message: dict[str, Any]) -> None:
-        answer, _ = self._open.get((session_id, message["id"]), (None, None))
-        if answer and not answer.done():
-            answer.set_result(message)
+        waiting = self._open.get((session_id, message["id"]))
+        if waiting and not waiting.answer.done():
+            waiting.answer.set_result(message)
 
     def _on_progress(self, session_id: str, params: dict[str, Any]) -> None:
-        _, on_progress = self._open.get((session_id, params["progressToken"]), (None, None))
-        if on_progress:
+        waiting = self._open.get((session_id, params["progressToken"]))
+        if waiting and waiting.on_progress:
             with contextlib.suppress(ValueError):
                 report = types.ProgressNotificationParams.model_validate(params)
-                spawn(_report(on_progress, report))
+                spawn(_report(waiting.on_progress, report))
+
+
+def _encode(method: str, params: Mapping[str, Any], id: str, wants_progress: bool, trace: Mapping[str, Any]) -> bytes:
+    meta = {**(params.get("_meta") or {}), **({"progressToken": id} if wants_progress else {}), **trace}
+    return jsonrpc.outgoing(method, ({**params, "_meta": meta} if meta else params) or None, id=id)
 
 
 async def _report(on_progress: ProgressFnT, report: types.ProgressNotificationParams) -> None:

@@ -11,6 +11,7 @@ from .cancellations import Cancellations
 from .jsonrpc import Headers, Refusal
 from .request import HttpRequest
 from .server_requests import ServerRequests
+from .stamp import StampReader
 
 _SESSION_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -26,10 +27,13 @@ class SessionManager:
 
     `store` keeps the sessions, in memory or in Redis. Since any worker may serve a session, `signals` tells this one of
     what happens elsewhere, and the manager passes that on to the calls and readers that are here. `names` gives each
-    stream, reader and request to the client a name that says which worker has it.
+    reader and request to the client a name that says which worker has it.
     """
 
-    def __init__(self, settings: Settings, store: Sessions, signals: Signals, names: Iterator[str]) -> None:
+    def __init__(
+        self, settings: Settings, store: Sessions, signals: Signals, names: Iterator[str], stamps: StampReader
+    ) -> None:
+        self.new_id_for = stamps.session_id_for
         self.settings = settings
         self.store = store
         self.signals = signals

@@ -1,8 +1,13 @@
-"""The header by which nginx tells every attempt at a request that they are the same request."""
+"""The headers by which nginx and the replicas agree on a request. /nginx/nginx.conf shows the other side."""
 
+import hmac
+import json
 import secrets
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from hmac import compare_digest
+from typing import NamedTuple
 
+from mcp_types import RequestId
 from starlette.types import Scope
 
 from .. import metrics
@@ -13,17 +18,55 @@ from .jsonrpc import Refusal
 
 HEADER = b"x-replicas-stamp"
 HAND_BACK_HEADER = b"x-replicas-hand-back"
+HAND_OVER_HEADER = b"x-replicas-hand-over"
+TICKET_HEADER = b"x-replicas-ticket"
+LEG_KEY = "mcp_replicas_leg"  # in the scope of a leg, under this, is its `LegStamp`
+
+MAX_TICKET_ID_LENGTH = 256  # of a request's id, since a response's headers must fit in nginx's buffer
+
+
+class Ticket(NamedTuple):
+    """A worker gives nginx a ticket when it hands a response over, and nginx shows it with each leg.
+
+    It has all that a leg needs to follow the call. It travels inside the stamp, so no client can make one up.
+    """
+
+    record: str
+    caller: str
+    request_id: RequestId
+    is_sse: bool
+    has_event_ids: bool
+    may_rerun: bool
+
+    def as_header(self) -> tuple[bytes, bytes]:
+        """The format and the id are there for the error that nginx sends if no leg brings a result."""
+        encoded = urlsafe_b64encode(json.dumps(self).encode())
+        return TICKET_HEADER, b"%b %b %b" % (
+            b"sse" if self.is_sse else b"json",
+            encoded,
+            json.dumps(self.request_id).encode(),
+        )
+
+
+class LegStamp(NamedTuple):
+    """This is what a leg's stamp has beyond any other. `cursor` is the last that an earlier leg has given nginx."""
+
+    ticket: Ticket
+    sent_at: float
+    cursor: str
 
 
 class StampReader:
     """This turns a request's stamp into an attempt. A request without one is a call that nobody will retry.
 
-    A stamp is `<secret> <request id> <seconds since the epoch> <first|again> <client address>`. nginx sends the same id
-    and time with each retry, and "again" once an earlier attempt may have run.
+    A stamp is `<secret> <request id> <seconds since the epoch> <kind> <client address>`. nginx sends the same id and
+    time with each retry. The kind is "first", "again" once an earlier attempt may have run, or "unsent" if the earlier
+    ones reached no replica. In a leg it is "leg", and `<ticket> <seconds since the epoch> <cursor>` follow the address.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._record_seconds = settings.record_seconds
+        self._uses_redis = settings.uses_redis
         self._secret = secrets.token_bytes(32)
         if settings.proxy_secret_file:
             try:
@@ -40,12 +83,21 @@ class StampReader:
         if not compare_digest(secret, self._secret):
             raise Refusal(403, "X-Replicas-Stamp does not match MCP_REPLICAS_PROXY_SECRET_FILE")
         scope["headers"].remove((HEADER, stamp))  # tools can read the headers
-        request_id, born_at, which, client = fields.decode().split(" ")
+        request_id, born_at, kind, client, *of_leg = fields.decode().split(" ")
         scope["client"] = (client, 0)
-        was_tried = which != "first"
-        if was_tried:
+        may_be_followed = self._uses_redis and HAND_OVER_HEADER in headers
+        attempt = Attempt(request_id, self._record_seconds, float(born_at), True, kind != "first", may_be_followed)
+        if of_leg:
+            ticket, sent_at, *cursor = of_leg
+            scope[LEG_KEY] = LegStamp(Ticket(*json.loads(urlsafe_b64decode(ticket))), float(sent_at), "".join(cursor))
+        elif attempt.was_tried:
+            attempt.follows_a_death = kind == "again"
             metrics.replays.labels("failover").inc()
-        return Attempt(request_id, self._record_seconds, float(born_at), is_from_balancer=True, was_tried=was_tried)
+        return attempt
+
+    def session_id_for(self, attempt: Attempt) -> str:
+        """Unguessable, and the same for every attempt at an `initialize`, whose response may already name it."""
+        return hmac.new(self._secret, attempt.call_id.encode(), "sha256").hexdigest()[:32]
 
 
 def may_hand_back(attempt: Attempt, headers: dict[bytes, bytes]) -> bool:

@@ -4,43 +4,47 @@
 -- ARGV     attempt      its name
 --          fingerprint  of the request's arguments under an idempotency key, or else ''
 --          deadline     of the attempt, in ms
---          lease_ms     how long the claim counts as alive without a renewal
---          dead_owner   an owner that the attempt has found dead and may replace, or ''
+--          dead_owner   an owner that will give no result and that the attempt may replace, or ''
+--          died         1 if an attempt may have died running the call without a claim, or else 0
 --          caller, max_keys   the quota of idempotency keys; given only with such a key
--- Replies  {'claimed'}
---          {'done', result}      the result is '' if it was not kept
---          {'running', owner}    another attempt owns the call, and is alive
---          {'orphaned', owner}   its owner seems dead
---          {'conflict'}          the idempotency key was first used with other arguments
---          {'late'}              the attempt is past its deadline, or has given up
---          {'full'}              the caller has no room for another idempotency key
+-- Replies  {'claimed', deadline}   with the attempt's new deadline
+--          {'done', result}
+--          {'owned', owner}        another attempt owns the call, or has finished it with a result that is not here
+--          {'conflict'}            the idempotency key was first used with other arguments
+--          {'late'}                the attempt is past its deadline, or has given up
+--          {'full'}                the caller has no room for another idempotency key
+--          {'exhausted'}           MAX_RUNS workers have died running the call
 --
--- Includes: clock, workers, timed_quotas
--- Constants: KEY_MS
+-- Includes: clock, timed_quotas
+-- Constants: KEY_MS, RECORD_MS, MAX_RUNS
 local record = KEYS[1]
-local attempt, fingerprint, deadline, lease_ms, dead_owner, caller, max_keys = unpack(ARGV)
-local owner, first_fingerprint, result, lease, gave_up =
-  unpack(redis.call('HMGET', record, 'owner', 'args', 'result', 'lease', 'gave up ' .. attempt))
+local attempt, fingerprint, deadline, dead_owner, died, caller, max_keys = unpack(ARGV)
+local owner, first_fingerprint, result, lease, deaths, gave_up =
+  unpack(redis.call('HMGET', record, 'owner', 'args', 'result', 'lease', 'deaths', 'gave up ' .. attempt))
 
 if owner and first_fingerprint ~= fingerprint then return {'conflict'} end
-if result then return {'done', result} end
-if owner == attempt then return {'claimed'} end
-if gave_up or now >= tonumber(deadline) then return {'late'} end
-
-if owner and owner ~= dead_owner then
+if result and result ~= '' then return {'done', result} end
+-- A record that has an owner has been kept ever since its first claim, so the deadline does not matter then.
+if owner ~= attempt and (gave_up or (not owner and now >= tonumber(deadline))) then return {'late'} end
+if owner and owner ~= attempt and owner ~= dead_owner then
   keep_until(record, deadline)
-  if now < tonumber(lease) and is_alive(worker_of(owner)) then return {'running', owner} end
-  return {'orphaned', owner}
+  return {'owned', owner}
+end
+
+if owner ~= attempt then
+  deaths = tonumber(deaths) or tonumber(owner and 0 or died)
+  if owner and lease ~= '0' then deaths = deaths + 1 end
+  if deaths >= MAX_RUNS then return {'exhausted'} end
 end
 
 -- This comes before the quota's writes, since a full Redis refuses only a script that has not written yet.
-redis.call('HSET', record, 'owner', attempt, 'args', fingerprint, 'lease', now + lease_ms)
-if max_keys then
-  if not owner and not take_quota('keys', caller, 1, tonumber(max_keys), KEY_MS) then
-    redis.call('DEL', record)
-    return {'full'}
-  end
-  deadline = math.max(tonumber(deadline), now + KEY_MS)
+deadline = now + RECORD_MS
+redis.call('HSET', record, 'owner', attempt, 'args', fingerprint, 'lease', deadline)
+if owner ~= attempt and deaths > 0 then redis.call('HSET', record, 'deaths', deaths) end
+if result then redis.call('HDEL', record, 'result') end
+if max_keys and not owner and not take_quota('keys', caller, 1, tonumber(max_keys), KEY_MS) then
+  redis.call('DEL', record)
+  return {'full'}
 end
-keep_until(record, deadline)
-return {'claimed'}
+keep_until(record, max_keys and math.max(deadline, now + KEY_MS) or deadline)
+return {'claimed', deadline}

@@ -5,7 +5,7 @@
 -- Replies  nil
 --
 -- Includes: charges, messages, session, server_requests
--- Constants: PREFIX, STANDALONE
+-- Constants: PREFIX
 if redis.call('EXISTS', session) == 0 then return end
 for _, field in ipairs(redis.call('HKEYS', session)) do
   local request = string.match(field, '^question:(.*)')
@@ -14,8 +14,8 @@ for _, field in ipairs(redis.call('HKEYS', session)) do
     refund('questions', request_charge(request))
   end
 end
-redis.call('DEL', session, PREFIX .. log_name(STANDALONE), unanswered_key(STANDALONE))
+redis.call('DEL', session, PREFIX .. log_name, unanswered)
 redis.call('ZREM', PREFIX .. 'sessions', id)
 refund('sessions', session_name)
-refund('events', log_name(STANDALONE))
+refund('events', log_name)
 broadcast(PREFIX .. 'signals', cjson.encode({'end', id, ''}))

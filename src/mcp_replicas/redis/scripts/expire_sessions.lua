@@ -1,4 +1,4 @@
--- Redis itself removes an idle session's hash, and an old log. This gives back the quotas that they held.
+-- Redis itself removes an idle session's hash. This gives back the quotas that it held.
 --
 -- KEYS[1]  the index of sessions by expiry
 -- Replies  the number of live sessions, or 'unfinished' if it must be run again first
@@ -7,7 +7,7 @@
 local index = KEYS[1]
 
 local has_more = false
-for _, quota in ipairs({'sessions', 'events', 'results', 'questions', 'answers'}) do
+for _, quota in ipairs({'sessions', 'questions', 'answers'}) do
   has_more = review_charges(quota) or has_more
 end
 if has_more then return 'unfinished' end

@@ -7,7 +7,6 @@
 --          'no room'    in the caller's share of max_sessions
 --
 -- Includes: charges, session, slots, readers
--- Constants: STANDALONE
 local uri, action, max_subscriptions, max_sessions = unpack(ARGV, 2)
 
 if redis.call('EXISTS', session) == 0 then return end
@@ -22,4 +21,4 @@ local growth = slots_for(redis.call('HSTRLEN', session, 'handshake') + #encoded)
 if is_new and growth > 0 and not has_slots(caller, growth, max_sessions) then return 'no room' end
 redis.call('HSET', session, 'subscriptions', encoded)
 charge('sessions', session_name, caller, growth, redis.call('PTTL', session))
-wake(STANDALONE)
+wake_reader()

@@ -1,98 +1,310 @@
-"""A call's stream in a session. Each event is also logged, so that a client can resume the stream on any worker."""
+"""How a call's events and result get to its client, once it has events or is slow.
+
+nginx cannot fail over once a response has begun. So a worker behind the bundled nginx never streams a call's response
+itself. It first *holds* the events for a moment, and if the call ends meanwhile it sends them with the result in one
+write. Otherwise it *hands the response over*: it ends its own part with a ticket, and writes the rest to the call's
+log. nginx fills the response from that log, through legs (leg.py), which any worker can serve.
+
+Without that nginx, or without Redis, the worker streams *directly*. In a session it then keeps a copy in the log, for a
+client that resumes the stream.
+"""
 
 import asyncio
-import re
-from base64 import urlsafe_b64decode, urlsafe_b64encode
-from time import monotonic
-from typing import Any
+import math
+from base64 import urlsafe_b64encode
+from collections.abc import Callable
+from time import monotonic, time
+from typing import NamedTuple
 
-from mcp.shared.dispatcher import as_request_id
 from mcp_types import RequestId
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
-from ...execution.claims import ORPHAN_GRACE
-from ...outcomes import OutcomeUnknown
-from ...sessions.session import ENTRY_OVERHEAD, Event, Session
-from .. import jsonrpc
+from ...execution.log import CallLogs, Delivery, LogWriter
+from ...outcomes import Unavailable
+from ...redis.client import RedisClient
+from ...sessions.session import Session
 from ..request import HttpRequest
-from ..response import priming_event, sse_event
-from ..session_manager import SessionManager
-from .reader import POLL_SECONDS, StreamReader
+from ..response import ResponseWriter, priming_event, sse_event
+from ..stamp import Ticket
+from ..timers import spawn
 
-# <worker>.<number>.<request id> is the stream's name, and the event's offset follows. The request's id is in there so
-# that a stream whose worker and log are both gone can still end with an error that the client can match to its call.
-EVENT_ID = re.compile(r"(?P<stream>[0-9a-f]{16}\.\d{1,20}\.(?P<request>[\w=-]{0,200}))\.(?P<offset>\d{1,15})", re.ASCII)
-
-
-def _decode_request_id(encoded: str) -> RequestId | None:
-    try:
-        return as_request_id(from_json(urlsafe_b64decode(encoded)))
-    except ValueError:
-        return None
+HOLD_SECONDS = 0.1  # from the call's start
+HELD_BYTES = 256 * 2**10
+# nginx buffers this much of a response. A larger result would keep a slow client tied to the worker that sends it.
+LARGEST_DIRECT_RESULT = 2 * 2**20
+# A handler that emits in a tight loop gives way to the log, and to other calls, after this many bytes.
+YIELD_BYTES = 32 * 2**10
 
 
-class CallLog:
-    """This writes a call's events to its session's store. `last_write` is done once the store has them all."""
-
-    __slots__ = ("_name", "_offset", "_session_id", "_store", "last_write")
-
-    def __init__(self, sessions: SessionManager, session_id: str, request_id: RequestId) -> None:
-        encoded = urlsafe_b64encode(to_json(request_id)).decode()
-        self._name = f"{next(sessions.names)}.{encoded if len(encoded) <= 200 else ''}"
-        self._store = sessions.store
-        self._session_id = session_id
-        self._offset = 0
-        self.last_write: asyncio.Future[Any]
-
-    def add(self, payload: bytes, *, is_delivered: bool, is_last: bool = False, server_request: str = "") -> str:
-        """Returns the event's id. An empty payload only starts the log or keeps it alive."""
-        self._offset += len(payload) + ENTRY_OVERHEAD
-        event = Event(self._offset, payload, is_last)
-        self.last_write = self._store.append(
-            self._session_id, self._name, event, is_delivered=is_delivered, server_request=server_request
-        )
-        return f"{self._name}.{self._offset}"
+def stream_name(call_id: str, request_id: RequestId) -> str:
+    """An event's id is this and `.<offset>`. With the request's id in it, a stream whose worker and log are both gone
+    can still end with an error that the client can match to its call."""
+    encoded = urlsafe_b64encode(to_json(request_id)).decode()
+    return f"{call_id}.{encoded if len(encoded) <= 200 else ''}"
 
 
-class ResumedCallStream(StreamReader):
-    """This sends the rest of a call's stream from its log. If no result will come, it sends "outcome unknown"."""
+class StreamParts(NamedTuple):
+    """This is what all of a worker's call streams share. `overdue_seconds` is explained in `Settings`."""
+
+    logs: CallLogs
+    redis: RedisClient | None
+    overdue_seconds: float
+
+    @property
+    def has_redis(self) -> bool:
+        return self.redis is not None and self.redis.fault is None
+
+
+class CallStream:
+    """This sends one attempt's events, and then its answer, in one of the ways that the module describes.
+
+    After a hand-over, it calls `on_client_left` when the client closes the response, and `on_lost` when nothing that
+    the attempt sends can reach the client any more. Its owner must end it with `finish` or `abandon`.
+    """
 
     def __init__(
-        self, request: HttpRequest, sessions: SessionManager, session: Session, last_event: re.Match[str]
+        self,
+        parts: StreamParts,
+        request: HttpRequest,
+        request_id: RequestId,
+        response: ResponseWriter,
+        session: Session | None,
+        started_at: float,
+        on_client_left: Callable[[], None],
+        on_lost: Callable[[], None],
     ) -> None:
-        super().__init__(request, sessions, session, last_event["stream"])
-        self._last_event = last_event
-        self._offset = int(last_event["offset"])
+        self.is_handed_over = False
+        self._parts = parts
+        self._request = request
+        self._attempt = request.attempt
+        self._request_id = request_id
+        self._response = response
+        self._session = session
+        self._name = stream_name(self._attempt.call_id, request_id) if session else ""
+        self._on_client_left = on_client_left
+        self._on_lost = on_lost
+        self._log: LogWriter | None = None
+        self._held: list[tuple[bytes, str]] = []  # each event's payload, and its id if it is a question
+        self._hold_until = started_at + HOLD_SECONDS
+        self._hold_timer: asyncio.TimerHandle | None = None
+        self._beginning: asyncio.Task[None] | None = None
+        self._bytes_since_yield = 0
+        self._yielded_at = 0.0
+        self._progress = -math.inf  # the latest that this attempt has reported
+        self._earlier_progress = -math.inf  # the highest that earlier attempts have
 
-    async def _follow(self) -> None:
-        await self._sessions.store.attach(self._session.id, self._stream, self._name)
-        await self._response.write(priming_event(self._last_event.string, self._session.client.version))
-        cause = await self._relay()
-        if cause:
-            request_id = _decode_request_id(self._last_event["request"])
-            error = jsonrpc.error_member(OutcomeUnknown(cause).error)
-            await self._response.write(sse_event(jsonrpc.response(request_id, error)))
+    @property
+    def has_client(self) -> bool:
+        """Whether a client is reading the call's own response."""
+        return self._response.is_open or (self._log is not None and self._log.delivery == "followed")
 
-    async def _relay(self) -> str | None:
-        """Returns why the call's result will never come, if it will not."""
-        last_alive = monotonic()
-        while tail := await self._read():
-            for event in tail.events:
-                self._offset = event.offset
-                if event.payload:
-                    await self._response.write(sse_event(event.payload, f"{self._stream}.{event.offset}"))
-                elif event.is_last:  # release 0.1 logged this in the place of a result that it had no room for
-                    return "the call ran, but the rest of its stream was not kept (MCP_REPLICAS_RECORD_BYTES)"
-            if tail.is_finished:
-                return None
-            if not tail.is_orphaned:
-                last_alive = monotonic()
-            elif monotonic() > last_alive + ORPHAN_GRACE:
-                return (
-                    "the replica that ran this call died, or the call's stream is no longer kept "
-                    "(MCP_REPLICAS_RECORD_SECONDS, MCP_REPLICAS_RECORD_BYTES)"
-                )
-            poll = asyncio.get_running_loop().call_later(POLL_SECONDS, self.wake)  # a dead worker sends no signal
-            await self._wait()
-            poll.cancel()
-        return None
+    @property
+    def can_reach_client(self) -> bool:
+        """Whether an event would reach the client, now or when it resumes the stream."""
+        return self.has_client or self.is_overdue or (self._log is not None and self._session is not None)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether nginx may have given up on this attempt's connection, and be waiting on another for the result."""
+        attempt = self._attempt
+        is_silent = attempt.may_be_followed and not self._response.has_begun
+        return is_silent and time() > attempt.born_at + self._parts.overdue_seconds
+
+    async def report_progress(self, payload: bytes, progress: float) -> None:
+        """A second run is silent until it has passed the first, since progress must rise."""
+        if not progress <= self._earlier_progress:
+            self._progress = progress
+            await self.emit(payload)
+
+    async def emit(self, payload: bytes, question: str = "") -> None:
+        if self._beginning is None:
+            await self._hold(payload, question)
+            return
+        if not self._beginning.done():
+            await self.begin()
+        if not (self._log and self._log.has_question(question)):  # an earlier attempt may have sent it
+            await self._send([(payload, question)])
+        await self._give_way(len(payload))
+
+    def forget_question(self, id: str) -> None:
+        if self._log:
+            self._log.forget_question(id)
+
+    async def heartbeat(self) -> None:
+        if self._beginning is None:
+            # An attempt that has not got to its handler cannot hand over yet, so it waits as long as nginx allows.
+            is_early = self._attempt.may_be_followed and not self._attempt.has_run and not self.is_overdue
+            if is_early or self._attempt.dead_owner is not None:
+                return
+            await self.begin()
+        if self._beginning and self._beginning.done() and not self.is_handed_over:
+            await self._send([])
+            await self._response.heartbeat()
+        if self._log:
+            self._log.touch()
+
+    async def disconnect(self) -> None:
+        """Ends the response, so that the client resumes the stream."""
+        if self._beginning is None:
+            self._attempt.may_be_followed = False
+        await self.begin()
+        if self._log and self.is_handed_over:
+            self._log.add("close")
+        else:
+            await self._send([])
+            await self._response.write(b"", is_last=True)
+
+    async def finish(self, status: int, body: bytes) -> None:
+        """Returns once the answer is on its way to the client, or stored for it."""
+        is_for_nginx = status in (502, 503)
+        is_worth_a_log = status == 200 and (len(body) > LARGEST_DIRECT_RESULT or self.is_overdue)
+        if self._beginning or (is_worth_a_log and self._can_hand_over):
+            await self.begin()
+        elif self._held and not is_for_nginx:
+            held, self._held = self._held, []
+            await self._response.finish_stream(b"".join(sse_event(payload) for payload, _ in held) + sse_event(body))
+            return
+        self._held = []
+        self._note_delivery()
+        event_id = self._id_at(self._log.finish(body)) if self._log else ""
+        is_sent = self._response.is_open
+        await self._response.finish(status, body, event_id)
+        if self._log and not is_sent:
+            await self._log.until_stored()
+
+    def abandon(self) -> None:
+        """Unless there has been an answer, this tells any follower that none will come from this attempt."""
+        self._held = []
+        self._attempt.may_be_followed = False
+        if self._hold_timer:
+            self._hold_timer.cancel()
+        if self._log:
+            self._log.abandon()
+
+    async def abandon_and_wait(self) -> None:
+        """The worker may be about to exit."""
+        if self._beginning:
+            await self.begin()
+        self.abandon()
+        if self._log and self.is_handed_over:
+            await self._log.until_stored(1)
+
+    async def continue_log(self) -> None:
+        """For an attempt that replaces a dead owner. It must know what the client has been sent before it starts."""
+        await self.begin()
+        if not (self._log and self.is_handed_over):
+            raise Unavailable("this replica has lost Redis")
+        self._earlier_progress = self._log.progress
+
+    async def follow_owner(self) -> None:
+        """Hands the response over for nginx to follow another attempt."""
+        await self._hand_over()
+
+    async def begin(self) -> None:
+        """Stops holding, and chooses between handing over and streaming directly."""
+        self._beginning = self._beginning or spawn(self._begin())
+        await asyncio.shield(self._beginning)
+
+    async def _hold(self, payload: bytes, question: str) -> None:
+        self._held.append((payload, question))
+        self._bytes_since_yield += len(payload)
+        seconds_left = self._hold_until - monotonic()
+        if question or seconds_left <= 0 or self._bytes_since_yield > HELD_BYTES or not self._can_hand_over:
+            await self.begin()
+        elif self._hold_timer is None:
+            self._hold_timer = asyncio.get_running_loop().call_later(seconds_left, self._stop_holding)
+
+    def _stop_holding(self) -> None:
+        if self._held and self._beginning is None:
+            self._beginning = spawn(self._begin())
+
+    @property
+    def _can_hand_over(self) -> bool:
+        return self._attempt.may_be_followed and self._attempt.has_run and self._parts.has_redis
+
+    async def _begin(self) -> None:
+        held, self._held = self._held, []
+        if not self._can_hand_over:
+            self._attempt.may_be_followed = False
+            if self._attempt.dead_owner is None:
+                await self._send(held)
+            return
+        log = self._start_log("followed")
+        events = self._log_all(held)
+        while not log.is_open and self._parts.has_redis:
+            await log.until_open(HOLD_SECONDS * 2)
+        if log.is_open and (self._response.is_open or self.is_overdue):
+            await self._hand_over()
+            if log.is_lost:
+                self._on_lost()
+            return
+        self._attempt.may_be_followed = False
+        log.delivery = "sent" if self._response.is_open else "unsent"
+        if self._attempt.dead_owner is None and self._response.accepts.sse:
+            await self._response.write(self._priming() + events or b": ping\n\n")
+
+    async def _hand_over(self) -> None:
+        attempt, is_sse = self._attempt, self._response.accepts.sse
+        self.is_handed_over = attempt.is_followed = True
+        self._request.hide_disconnect()
+        has_event_ids = is_sse and self._session is not None
+        ticket = Ticket(
+            attempt.record, attempt.caller, self._request_id, is_sse, has_event_ids, attempt.policy.may_rerun
+        )
+        await self._response.hand_over(ticket.as_header(), self._priming() if self._log else b"")
+
+    def _start_log(self, delivery: Delivery) -> LogWriter:
+        self._attempt.has_log = True
+        session_id = self._session.id if self._session else ""
+        self._log = LogWriter(self._parts.logs, self._attempt, session_id, delivery, self._on_client_left, self._lost)
+        return self._log
+
+    def _lost(self) -> None:
+        if self.is_handed_over:
+            self._on_lost()
+
+    async def _send(self, events: list[tuple[bytes, str]]) -> None:
+        priming = b""
+        needs_log = self._session is not None and self._response.accepts.sse and self._response.is_open
+        if self._log is None and needs_log and self._attempt.has_run:
+            self._start_log("sent").touch()
+            priming = self._priming()
+        self._note_delivery()
+        text = priming + self._log_all(events)
+        if text:
+            await self._response.write(text)
+
+    def _note_delivery(self) -> None:
+        if self._log and self._log.delivery == "sent" and not self._response.is_open:
+            self._log.delivery = "unsent"
+
+    def _log_all(self, events: list[tuple[bytes, str]]) -> bytes:
+        """Returns them as the text of a direct stream."""
+        log, texts = self._log, []
+        for payload, question in events:
+            offset = log.add("question" if question else "event", payload, question) if log else 0
+            if self._response.is_open:
+                texts.append(sse_event(payload, self._id_at(offset) if log else ""))
+        if log:
+            log.progress = max(log.progress, self._progress)
+        return b"".join(texts)
+
+    def _id_at(self, offset: int) -> str:
+        return f"{self._name}.{offset}" if self._name else ""
+
+    def _priming(self) -> bytes:
+        if self._session is None or not self._response.accepts.sse:
+            return b""
+        return priming_event(self._id_at(0), self._session.client.version)
+
+    async def _give_way(self, size: int) -> None:
+        """A handler may go on to block the event loop, so an event that comes after a pause is stored before that."""
+        self._bytes_since_yield += size
+        if self._bytes_since_yield > YIELD_BYTES:
+            self._bytes_since_yield = 0
+            await asyncio.sleep(0)
+            if self._log:
+                await self._log.until_stored()
+        elif self._log and self.is_handed_over and monotonic() > self._yielded_at + HOLD_SECONDS:
+            await self._log.until_stored(HOLD_SECONDS)
+            self._yielded_at = monotonic()

@@ -25,6 +25,7 @@ class ListenExchange(Exchange):
         if not self.request.accepts.sse:
             raise jsonrpc.Refusal(406, "subscriptions/listen needs Accept: text/event-stream")
         self.admission.check_room_for_stream(self.request.attempt)
+        self.request.attempt.may_be_followed = False  # its client subscribes again if it is cut
         self.admission.streams.add(self)
         changes.listeners.add(self)
         try:

@@ -1,17 +1,21 @@
 """A session's own GET stream: messages that belong to no call, and change notifications."""
 
+import asyncio
+import contextlib
 import re
 import secrets
 from collections.abc import Collection
 
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 
+from ...execution.log import ENTRY_OVERHEAD
+from ...outcomes import Unavailable
 from ...sessions.changes import LIST_CHANGES, MAX_BACKLOG, Changes, Position, as_notification
-from ...sessions.session import ENTRY_OVERHEAD, STANDALONE, Session
+from ...sessions.session import STANDALONE, LogTail, Session
 from ..request import HttpRequest
 from ..response import priming_event, sse_event
 from ..session_manager import SessionManager
-from .reader import StreamReader
+from .reader import POLL_SECONDS, StreamReader
 
 # The offset in the session's log, and then the position among the changes.
 EVENT_ID = re.compile(STANDALONE + r"\.(\d{1,15})\.(\d{1,15}-\d{1,15})", re.ASCII)
@@ -31,6 +35,10 @@ class StandaloneStream(StreamReader):
     _has_missed = False
     _is_busy = True  # reading or sending, so that `_subscriptions` or `_position` may be about to change
     _sent_id = ""
+    _offset = 0
+    _may_have_more = True
+    _is_ending = False
+    _sleep: "asyncio.Future[None] | None" = None
 
     def __init__(
         self,
@@ -40,7 +48,7 @@ class StandaloneStream(StreamReader):
         changes: Changes,
         last_event: re.Match[str] | None,
     ) -> None:
-        super().__init__(request, sessions, session, STANDALONE)
+        super().__init__(request, sessions, session)
         self._changes = changes
         self._last_event = last_event
 
@@ -61,7 +69,7 @@ class StandaloneStream(StreamReader):
             await self._save_position()
 
     async def _catch_up(self, last_event: re.Match[str] | None) -> None:
-        self._offset, position = await self._sessions.store.attach(self._session.id, STANDALONE, self._name)
+        self._offset, position = await self._sessions.store.attach(self._session.id, self._name)
         if last_event:
             self._offset, position = int(last_event[1]), last_event[2]
         if position and await self._changes.can_resume_from(Position.parse(position)):
@@ -89,6 +97,34 @@ class StandaloneStream(StreamReader):
     def on_missed(self) -> None:
         self._has_missed = True
         self._interrupt_sleep()
+
+    def wake(self) -> None:
+        self._may_have_more = True
+        self._interrupt_sleep()
+
+    def end(self) -> None:
+        self._is_ending = True
+        self._interrupt_sleep()
+
+    def _interrupt_sleep(self) -> None:
+        if self._sleep and not self._sleep.done():
+            self._sleep.set_result(None)
+
+    async def _wait(self) -> None:
+        if not (self._may_have_more or self._is_ending):
+            self._sleep = asyncio.get_running_loop().create_future()
+            await self._sleep
+
+    async def _read(self) -> LogTail | None:
+        """Outlasts a Redis fault: clients give up on a stream after two failed reconnections."""
+        while not self._is_ending:
+            self._may_have_more = False
+            with contextlib.suppress(Unavailable):
+                if self._is_keep_alive_due():
+                    await self._keep_session_alive()
+                return await self._sessions.store.read(self._session.id, self._name, self._offset)
+            await asyncio.sleep(POLL_SECONDS)
+        return None
 
     async def _send_news(self) -> bool:
         """Returns whether the stream goes on."""

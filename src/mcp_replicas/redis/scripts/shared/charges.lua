@@ -11,7 +11,7 @@ local ALL = '*'
 local function amounts_of(quota) return PREFIX .. 'charges:' .. quota end  -- a hash: name -> '<amount> <caller>'
 local function sums_of(quota) return PREFIX .. 'held:' .. quota end  -- a hash: caller, or ALL -> sum of amounts
 local function reviews_of(quota) return PREFIX .. 'reviews:' .. quota end  -- names, sorted by the time of their review
--- The names of a caller's logs, sorted by the rank that append_event.lua gives them.
+-- The names of a caller's logs, sorted by the rank that logs.lua gives them.
 local function evictions_of(quota, caller) return PREFIX .. 'evictions:' .. quota .. ':' .. caller end
 
 -- The amount and the caller, or 0 and nil.

@@ -1,14 +1,11 @@
--- The readers of a session's streams. A reader is an open GET response on some worker, and a stream has one at most.
+-- The reader of a session's GET stream, which is an open response on some worker. A session has one at most.
 --
 -- Includes: workers, messages, session
--- Constants: PREFIX, STANDALONE, BROADCAST_ENTRIES, WAKE_ALL
+-- Constants: BROADCAST_ENTRIES, WAKE_ALL
 
--- The hash whose field 'reader' names the stream's reader.
-local function reader_key(stream) return stream == STANDALONE and session or PREFIX .. 'reader:' .. id .. ':' .. stream end
-
--- Tells the stream's reader to read again. A full inbox gets one message more at most, which wakes all its readers.
-local function wake(stream)
-  local reader = redis.call('HGET', reader_key(stream), 'reader')
+-- Tells the reader to read again. A full inbox gets one message more at most, which wakes all its readers.
+local function wake_reader()
+  local reader = redis.call('HGET', session, 'reader')
   if not reader then return end
   local worker = worker_of(reader)
   local inbox = inbox_of(worker)

@@ -6,14 +6,13 @@
 --   subscriptions              the URIs, as the keys of a JSON object
 --   reader, written, read      the standalone stream's reader, its newest offset, and the offset read so far
 --   parked                     the position among the changes that the last reader saved for the next
---   question:<id>              an open request to the client: see server_requests.lua
+--   question:<id>, asker:<id>  an open request to the client: see server_requests.lua
 --
 -- Includes: charges
+-- Constants: STANDALONE
 local session, id = KEYS[1], ARGV[1]
 local session_name = 'session:' .. id
-
--- A log is a Redis stream. An entry's id is `<offset>-0`, and its one field is 'more', or 'last' for a call's result.
-local function log_name(stream) return 'log:' .. id .. ':' .. stream end
+local log_name = 'log:' .. id .. ':' .. STANDALONE  -- of its GET stream: see logs.lua
 
 -- The caller that began the session, whose quotas it uses. A session that release 0.1 stored has only its owner.
 local function session_caller()

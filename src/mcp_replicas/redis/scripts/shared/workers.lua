@@ -1,9 +1,9 @@
--- Which worker has a thing, and whether that worker is alive.
+-- Which worker has a thing, and the key that shows that worker to be alive.
 --
 -- Constants: PREFIX
 
--- Attempts, readers, call streams and requests to the client are all named `<worker>.<more>`.
+-- Attempts, readers, followers and requests to the client are all named `<worker>.<more>`.
 local function worker_of(name) return string.match(name, '^[^.]+') end
 
--- A live worker renews this key every second, with announce.lua.
-local function is_alive(worker) return redis.call('EXISTS', PREFIX .. 'worker:' .. worker) == 1 end
+-- A live worker renews this key every second, with announce.lua. While its event loop is blocked, its master does.
+local function presence_of(worker) return PREFIX .. 'worker:' .. worker end

@@ -1,0 +1,39 @@
+-- The names of what belongs to one call's log. The script's first key is the record that is named by the call's id,
+-- and its first argument is that id. execution/log.py explains the log.
+--
+-- The record has these fields for it:
+--   writer            the attempt that writes the log
+--   record            the key of the record in which that attempt has its claim; another one under an idempotency key
+--   session, caller   who may resume the stream, and whose quotas it uses
+--   written, read     the newest offset, and the offset up to which the reader has passed everything on
+--   progress          the highest progress that has been reported
+--   result from       the offset at which the result's first piece begins
+--   ending            'result' once its last piece is in, or 'abandon' if the writer has given up
+--   reader, reader since, reader seen   the one follower that reads it, when that was sent, and when it last asked
+--   left              set once the client has left the call's own response
+--   reader waits, writer waits          set while that one sleeps until it is woken
+--
+-- Includes: clock, workers, charges
+-- Constants: PREFIX, RECORD_MS
+local own_record, call = KEYS[1], ARGV[1]
+local events_name, result_name = 'events:' .. call, 'result:' .. call
+local questions = PREFIX .. 'questions:' .. call  -- the open ones by offset, kept even if the log has dropped them
+
+-- `name` is a follower's or an attempt's.
+local function wake(name)
+  local wakes = PREFIX .. 'wakes:' .. worker_of(name)
+  redis.call('XADD', wakes, '*', 'm', name)
+  redis.call('PEXPIRE', wakes, RECORD_MS)
+end
+
+local function set_rank(caller, rank)
+  redis.call('ZADD', evictions_of('events', caller), 'XX', rank, events_name)
+  redis.call('ZADD', evictions_of('results', caller), 'XX', rank, result_name)
+end
+
+-- From now on the writer waits for no reader, and the log may be evicted.
+local function mark_left(writer, caller)
+  if redis.call('HSETNX', own_record, 'left', 1) == 0 or not writer then return end
+  set_rank(caller, now + RECORD_MS)
+  wake(writer)
+end

@@ -1,0 +1,85 @@
+"""Slow is not dead: gunicorn's master vouches in Redis for a worker whose event loop is blocked.
+
+A worker shows that it is alive from its event loop, which a tool can block. A thread in the worker could not help
+while the tool holds the GIL. The master can, and it falls silent with them if the replica is frozen or cut off.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import threading
+import time
+from typing import Any
+
+import psutil
+from gunicorn.arbiter import Arbiter
+
+from ..execution.unclaimed import UnclaimedCalls
+from ..redis import lua
+from ..redis.address import Address
+from ..redis.client import RECORDS, key_prefix
+from ..redis.commands import pack_command, round_trip
+from ..redis.subscriber import PRESENCE_MS, presence_key
+from ..settings import Settings
+
+logger = logging.getLogger(__name__)
+
+BLOCKED_SECONDS = 1.25  # a worker's loop reports to the master once a second
+_INTERVAL = 0.25
+_TIMEOUT = 2.0
+
+
+class Voucher:
+    """This is a thread in the master. It connects to Redis only while a worker is blocked.
+
+    gunicorn kills a worker that stays blocked for `stuck_seconds`, and that ends the vouching.
+    """
+
+    def __init__(self, arbiter: Arbiter, settings: Settings) -> None:
+        self._arbiter = arbiter
+        self._settings = settings
+        self._address = Address(settings.redis_url.get_secret_value()) if settings.redis_url else None
+        self._script = lua.source_of("vouch", {}, allow_oom=True)
+        self._busy = threading.Lock()
+
+    def start(self) -> None:
+        # A worker that is forked in the middle of a round would inherit its connection and its locks.
+        busy = self._busy
+        os.register_at_fork(before=busy.acquire, after_in_parent=busy.release, after_in_child=busy.release)
+        threading.Thread(target=self._run, name="voucher", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_INTERVAL)
+            if not self._arbiter.LISTENERS:  # the master is waiting for its workers to exit, and no longer checks them
+                self._arbiter.murder_workers()
+            blocked = [worker.unclaimed for worker in list(self._arbiter.WORKERS.values()) if _is_blocked(worker)]
+            if blocked and self._address and self._settings.uses_redis:
+                try:
+                    with self._busy:
+                        asyncio.run(asyncio.wait_for(self._vouch(self._address, blocked), _TIMEOUT))
+                except Exception as error:  # the workers report a fault of Redis themselves
+                    logger.debug("Could not vouch for a blocked worker: %s", error)
+                time.sleep(_INTERVAL)
+
+    async def _vouch(self, address: Address, blocked: list[UnclaimedCalls]) -> None:
+        prefix, commands = key_prefix(self._settings), []
+        times = self._settings.replica_timeout * 1000, self._settings.record_seconds * 1000
+        for calls in blocked:
+            claims = [part for id in calls.call_ids() for part in (prefix + RECORDS + id, calls.name_of(id))]
+            key = presence_key(prefix, calls.worker)
+            commands.append(pack_command(("EVAL", self._script, 1, key, PRESENCE_MS, *times, *claims)))
+        connection = await address.connect()
+        try:
+            await round_trip(connection, commands)
+        finally:
+            await connection.disconnect(nowait=True)
+
+
+def _is_blocked(worker: Any) -> bool:
+    """A stopped process is frozen, and not slow."""
+    with contextlib.suppress(OSError, ValueError, psutil.Error):  # it has just exited
+        is_silent = time.monotonic() - worker.tmp.last_update() > BLOCKED_SECONDS
+        return is_silent and psutil.Process(worker.pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    return False
