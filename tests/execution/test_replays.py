@@ -79,7 +79,7 @@ def test_an_attempt_that_was_replaced_makes_no_write_that_the_answer_does_not_sh
     assert failure(stale.result()) == UNKNOWN
     # Nor does a replay that starts only after the answer was given.
     run(caller, step("delete", name, "closed"))
-    assert failure(caller.call("order_later", {"name": name, "trail": []}, headers=again)) == UNKNOWN
+    assert caller.value("order_later", {"name": name, "trail": []}, headers=again) == "closed"
     assert count(caller, name) == 0
 
 

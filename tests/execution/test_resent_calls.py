@@ -105,7 +105,7 @@ def test_a_repeat_of_a_cancelled_call_has_an_unknown_outcome(pair, other, trail,
 
 @pytest.mark.parametrize("tool", ["ordinary", "replayable"])
 def test_an_attempt_older_than_the_records_is_refused(caller, name, trail, tool):
-    late = caller.call(tool, steps(step("add", name), trail.mark), headers=stamp(age=41)[0])
+    late = caller.call(tool, steps(step("add", name), trail.mark), headers=stamp(age=221)[0])
     assert failure(late) == UNKNOWN
     assert (trail.marks, count(caller, name)) == (0, 0)
 

@@ -59,7 +59,7 @@ def test_errors_refusals_and_replays_are_counted(total, caller, name):
         for headers in stamp():
             run(caller, step("add", name), tool=tool, headers=headers)
     caller.call("read_only", steps(step("fail", "on purpose")))
-    caller.call("read_only", steps(step("add", name)), headers=stamp(age=100)[0])
+    caller.call("read_only", steps(step("add", name)), headers=stamp(age=221)[0])
     caller.send("PUT")
     eventually(lambda: total("calls_total", tool="read_only") == 2)
     assert [total("calls_total", tool="read_only", outcome=outcome) for outcome in ("tool_error", "unknown")] == [1, 1]

@@ -218,21 +218,15 @@ def test_a_resumed_stream_whose_owner_was_killed_gets_an_error(stack, client, ga
 
 
 @in_profiles("sticky")
-def test_a_sticky_session_whose_replica_stalls_gets_a_clear_error_and_then_works_again(stack, client):
+def test_a_sticky_session_whose_replica_stalls_waits_for_it(stack, client, pool):
     home, runtime = replica_of(stack, client.ping()), stack.inner.runtime
     runtime.signal(home, signal.SIGSTOP)
     try:
-        stalled = client.ping()
+        stalled = pool.submit(client.value, "visit")
+        time.sleep(4 * stack.inner.deployment.settings.replica_timeout)  # nginx has asked the others meanwhile
     finally:
         runtime.signal(home, signal.SIGCONT)
-
-    def is_served():
-        response = client.ping()
-        return response.status_code == 200 or not refusal(response, *NO_REPLICA)
-
-    refusal(stalled, *NO_REPLICA)  # never 404, on which the client would give up a session that still exists
-    eventually(is_served)
-    assert client.value("visit") == 1
+    assert [stalled.result(), client.value("visit")] == [1, 2]
 
 
 @in_profiles("sticky")

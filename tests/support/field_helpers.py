@@ -59,8 +59,11 @@ class Gate:
     def open(self, step="all"):
         (self._folder / str(step)).touch()
 
+    def events(self):
+        return (self._folder / "events").read_text().split()
+
     def count(self, event):
-        return (self._folder / "events").read_text().split().count(event)
+        return self.events().count(event)
 
     def wait_for(self, event, times=1):
         eventually(lambda: self.count(event) >= times)
@@ -127,8 +130,11 @@ class Client(Caller):
         self._open.close()
         super().__exit__()
 
+    def keep_open(self, *arguments, **options):
+        return self._open.enter_context(self.open(*arguments, **options))
+
     def _stream(self, *arguments, **options):
-        return Stream(self._open.enter_context(self.open(*arguments, **options)))
+        return Stream(self.keep_open(*arguments, **options))
 
     def start(self, tool, arguments, id=None, **options):
         """Returns once the tool has sent something."""

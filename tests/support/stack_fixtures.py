@@ -23,7 +23,7 @@ def stack_of(request, tmp_path_factory):
     def start(profile):
         running.append(owner := contextlib.ExitStack())
         folder = tmp_path_factory.mktemp(profile)
-        return owner.enter_context(running_stack(folder, APP, profile, **request.module.SETTINGS))
+        return owner.enter_context(running_stack(folder, profile=profile, **{"app": APP} | request.module.SETTINGS))
 
     yield start
     with ThreadPoolExecutor() as pool:  # stopping is mostly waiting

@@ -106,8 +106,10 @@ class Admission:
 
     def admit_leg(self, leg: OpenStream, attempt: Attempt) -> None:
         """Its call has been admitted already, so a leg is welcome even while this worker drains."""
-        if self._has_drained or not self.legs.has_room(leg.caller):
-            raise try_later(attempt, 503, "this replica takes no more streams")
+        if self._has_drained:
+            raise try_later(attempt, 503, "this replica is shutting down")
+        if not self.legs.has_room(leg.caller):  # on a 503, nginx would take the replica out for all callers
+            raise try_later(attempt, 429, "too many responses are being followed (MCP_REPLICAS_MAX_STREAMS)")
         self.legs.add(leg)
 
     def note_unattended(self, call: RunningCall) -> None:

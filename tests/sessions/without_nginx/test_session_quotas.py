@@ -173,16 +173,17 @@ def test_an_open_question_on_the_get_stream_outlasts_a_flood_too(pool, client, g
 def test_a_session_that_ends_takes_its_open_questions_with_it(replicas, client):
     call = client.start("ask", {"method": "roots/list"})
     next(call)
-    eventually(lambda: replicas.keys(f"questions:{client.session}:*"))
+    questions = f"questions:{call.last_id.partition('.')[0]}"
+    eventually(lambda: replicas.keys(questions))
     client.send("DELETE")
     assert call.rest()[-1] == {"error": OUTCOME_UNKNOWN}
-    assert not replicas.keys(f"questions:{client.session}:*")
+    eventually(lambda: not replicas.keys(questions))
 
 
 def test_made_up_event_ids_leave_nothing_in_redis(replicas, client):
-    for number in range(5):
-        client.get(f"{secrets.token_hex(8)}.{number}.MQ==.64").cut()
-    assert not replicas.keys(f"reader:{client.session}:*")
+    call_id = secrets.token_hex(16)
+    assert client.get(f"{call_id}.MQ==.64").rest() == [{"error": OUTCOME_UNKNOWN}]
+    assert not replicas.keys(f"*{call_id}*")
 
 
 def test_many_messages_leave_few_keys_and_the_log_of_changes_is_bounded_in_bytes(replicas, client):

@@ -4,5 +4,5 @@
 -- Replies  1 if it must be run again, or else nil
 --
 -- Includes: charges
-local has_more = review_charges('events')
+local has_more = redis.call('EXISTS', KEYS[1]) == 1 and review_charges('events')
 return review_charges('results') or has_more

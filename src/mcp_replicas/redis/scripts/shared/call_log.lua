@@ -15,9 +15,9 @@
 --
 -- Includes: clock, workers, charges
 -- Constants: PREFIX, RECORD_MS
-local own_record, call = KEYS[1], ARGV[1]
-local events_name, result_name = 'events:' .. call, 'result:' .. call
-local questions = PREFIX .. 'questions:' .. call  -- the open ones by offset, kept even if the log has dropped them
+local own_record, call_id = KEYS[1], ARGV[1]
+local events_name, result_name = 'events:' .. call_id, 'result:' .. call_id
+local questions = PREFIX .. 'questions:' .. call_id  -- the open ones by offset, kept even if the log has dropped them
 
 -- `name` is a follower's or an attempt's.
 local function wake(name)
