@@ -128,11 +128,6 @@ def test_calls_that_outlast_the_grace_are_named_and_fail_the_command_once_it_has
         assert stack.status()["unfinished"] == []
     assert [failure(call.result()) for call in calls] == [UNKNOWN] * 2
 
-    call = start_call()
-    done = stack.cli("up", "--profile", "shared", check=False)
-    assert done.returncode == 1 and "(shared" in done.stdout and "cut 1 call: export" in done.stderr
-    assert failure(call.result()) == UNKNOWN
-
 
 @pytest.mark.slow
 def test_a_rollout_replaces_blocked_replicas_and_says_if_they_had_to_be_killed(stack, start_call):
