@@ -46,6 +46,7 @@ x-replica-environment: &replica-environment
   MCP_REPLICAS_METRICS_PORT: 9100 # a port of its own, so that nginx does not expose the metrics
   MCP_REPLICAS_TOKENS: ${MCP_REPLICAS_TOKENS:-}
   MCP_REPLICAS_REPLICA_TIMEOUT: ${MCP_REPLICAS_REPLICA_TIMEOUT:-9}
+  MCP_REPLICAS_STUCK_SECONDS: ${MCP_REPLICAS_STUCK_SECONDS:-180}
   # Where nginx's port is published. Replicas are told, so that they can refuse a public address without auth.
   MCP_REPLICAS_BIND: ${MCP_REPLICAS_BIND:-127.0.0.1}
 
@@ -76,6 +77,7 @@ x-replica: &replica
 x-nginx-environment: &nginx-environment
   PROXY_SECRET_FILE: /secrets/proxy-secret
   REPLICA_TIMEOUT: ${MCP_REPLICAS_REPLICA_TIMEOUT:-9}
+  STUCK_SECONDS: ${MCP_REPLICAS_STUCK_SECONDS:-180}
   TLS_DIR: /tls
 
 x-nginx: &nginx

@@ -115,6 +115,7 @@ def test_nginx_and_the_replicas_agree(mcp, settings):
     assert f'"--port", "{replica_ports["http"]}"' in (ROOT / "services/Dockerfile").read_text()
     assert replica_ports["metrics"] == settings.metrics_port
     assert int(nginx["REPLICA_TIMEOUT"]) == settings.replica_timeout
+    assert int(nginx["STUCK_SECONDS"]) == settings.stuck_seconds
     assert files[nginx["PROXY_SECRET_FILE"]] == mcp.files("mcp-replica")[str(settings.proxy_secret_file)]
 
 

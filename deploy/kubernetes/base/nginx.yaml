@@ -43,6 +43,7 @@ spec:
               value: mcp-replica.$(NAMESPACE).svc.cluster.local:8000
             - {name: PROXY_SECRET_FILE, value: /secrets/proxy/proxy-secret}
             - {name: REPLICA_TIMEOUT, value: "9"} # the replicas' MCP_REPLICAS_REPLICA_TIMEOUT
+            - {name: STUCK_SECONDS, value: "180"} # the replicas' MCP_REPLICAS_STUCK_SECONDS
             - {name: TLS_DIR, value: /secrets/tls}
           # Not /healthz, which a replica answers: without replicas, nginx must stay to say so.
           readinessProbe:

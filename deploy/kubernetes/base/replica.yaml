@@ -46,7 +46,7 @@ spec:
             - {name: MCP_REPLICAS_PROXY_SECRET_FILE, value: /secrets/proxy/proxy-secret}
             - {name: MCP_REPLICAS_REPLICA_TIMEOUT, value: "9"} # nginx's REPLICA_TIMEOUT
             - {name: MCP_REPLICAS_GRACE, value: "930"} # see both terminationGracePeriodSeconds
-            - {name: MCP_REPLICAS_STUCK_SECONDS, value: "180"} # see both failureThresholds below
+            - {name: MCP_REPLICAS_STUCK_SECONDS, value: "180"} # nginx's STUCK_SECONDS; see the probes too
             - name: MCP_REPLICAS_ALLOWED_HOSTS # nginx's names in the cluster; MCP_REPLICAS_PUBLIC_URL adds yours
               value: mcp,mcp.$(NAMESPACE),mcp.$(NAMESPACE).svc,mcp.$(NAMESPACE).svc.cluster.local
           startupProbe:

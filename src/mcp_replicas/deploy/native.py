@@ -259,6 +259,7 @@ class NativeRuntime(Runtime):
             "UPSTREAM": " ".join(replica.address for replica in self.of("replica")),
             "PROXY_SECRET_FILE": str(self._secrets / "proxy-secret"),
             "REPLICA_TIMEOUT": str(deployment.settings.replica_timeout),
+            "STUCK_SECONDS": str(deployment.settings.stuck_seconds),
         }
 
     def _address(self, name: str) -> str:

@@ -28,6 +28,7 @@ _NEEDS_UP = {
     "tls_cert": _NGINX_READS_IT,
     "tls_key": _NGINX_READS_IT,
     "replica_timeout": _NGINX_READS_IT,
+    "stuck_seconds": _NGINX_READS_IT,
 }
 
 
