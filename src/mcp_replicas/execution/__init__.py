@@ -8,7 +8,7 @@ a hash in Redis, and they learn of each other only through it.
 What an attempt does with the record depends on the call's `Policy`.
 
 **A tool with effects of its own is claimed.** The first attempt writes its name into the record before the tool
-starts, and its result afterwards. A later attempt waits for that result and returns it. If the owner has died, the
+starts, and its result afterwards. A later attempt follows it to that result. If the owner has died, the
 later attempt does not run the tool, and the caller is told "outcome unknown". If the owner was only frozen, it may
 still finish the tool after that. (claims.py)
 
@@ -17,7 +17,11 @@ notes it in the record, together with the reads that came before it. That is the
 A later attempt is a *replay*. It takes over the record, after which no earlier attempt can add a write. It is given
 the recorded reads, and the recorded results of the writes, which are not made again. Once it has repeated them all, it
 goes on as a first attempt would. If it does not repeat them, it has diverged, and its outcome is unknown. (replay.py)
-Under an idempotency key such a call is claimed too, so that a repeat gets the stored result. (idempotency.py)
+A first attempt makes no claim, so that a quick call pays for none. A replay does, which counts the call's runs. Under
+an idempotency key every attempt does, so that a repeat gets the stored result. (idempotency.py)
+
+**A slow call has a log.** Its owner writes the call's events and result there, and claims the call if it has not. A
+*follower* on any worker reads them, or learns that the owner is dead. (log.py, following.py)
 
 A write finds its attempt through `current_attempt`, which tasks and thread pools inherit. A bare thread does not. Its
 write could be part of any replayable call in its worker, so none of those is replayed afterwards. (untracked.py)
@@ -26,11 +30,12 @@ write could be part of any replayable call in its worker, so none of those is re
 clock, and the record lives at least that long. So a replica that thaws after the record has gone is refused. Once a
 call has finished, a late write by a task that it left behind counts as a new call.
 
-Three things expire unless a live worker renews them. The executor renews the first two together, as the *lease*.
+Two things expire unless a live worker renews them.
 
-    the attempt's deadline    40 s (RECORD_SECONDS)    after it, the attempt's writes are refused
-    its claim                  9 s (REPLICA_TIMEOUT)   after it, other attempts take the owner for dead
-    its worker's presence      3 s                     likewise, and sooner if the whole process has died
+    the attempt's lease      220 s (RECORD_SECONDS)   its deadline and its claim; it outlasts a blocked event loop
+    its worker's presence      3 s                    after it, other attempts take the owner for dead
+
+While a worker's event loop is blocked, gunicorn's master renews its presence. (unclaimed.py)
 
 A caller therefore gets one of three answers: the result, "not applied" if certainly nothing took effect, or "outcome
 unknown" if something may have. In no case has anything taken effect twice.

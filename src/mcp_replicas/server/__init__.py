@@ -4,6 +4,7 @@ serve, uvicorn_worker   run it under gunicorn; stdio runs it for one client inst
 app                     the ASGI app
 worker                  builds the parts of one process, and drains them
 draining, drain_report  what a signal to stop does, and what the log says of the calls that it waits for
+liveness                how gunicorn's master vouches for a worker whose event loop is blocked
 app_spec                finds and imports the user's server
 host_policy, auth       who may call
 safety                  refuses set-ups that would be wrong or open

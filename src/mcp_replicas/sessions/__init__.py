@@ -1,8 +1,8 @@
 """Legacy clients' sessions, and change notifications for all clients. The HTTP side of both is in transport/.
 
-A *session* holds a client's handshake, log level, subscriptions and state. It has *streams* of events: one for each
-call that streams its response, and one *standalone* stream, the session's GET stream. Each stream has a *log*, so
-that a client can resume it, and at most one *reader*, the open GET response that sends from the log.
+A *session* holds a client's handshake, log level, subscriptions and state. It has one *standalone* stream, its GET
+stream. That has a *log*, so that a client can resume it, and at most one *reader*, the open response that sends from
+the log. A call's stream has a log of its own, which is in execution/. memory_logs.py keeps both kinds in memory.
 
 `Sessions` in session.py is the interface, and the profile chooses one of two stores:
 

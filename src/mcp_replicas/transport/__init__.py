@@ -1,11 +1,12 @@
 """MCP's Streamable HTTP transport, for a server that has many replicas.
 
 The path of a request
-    stamp               reads nginx's header, which tells a retry from a new call
+    stamp               reads nginx's header, which tells a retry or a leg from a new call
     endpoint            sorts what arrives at /mcp
     admission           quotas, the rate limit, and shutting down
     exchange            one JSON-RPC request, from its admission to its response
     channel             what its handler sends to the client meanwhile
+    streams/            how that reaches the client, and the other responses that stay open
     modern              the checks of a modern request
 
 Sessions
@@ -13,7 +14,6 @@ Sessions
     lifecycle           the requests that begin or change one
     server_requests     requests from the server to the client, such as an elicitation
     cancellations       matches a cancellation to its call
-    streams/            the responses that stay open
 
 Plumbing: request, response, jsonrpc and timers.
 
