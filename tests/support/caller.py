@@ -72,13 +72,14 @@ class Caller:
     def message(self, method, params=None, id=None):
         return self._conversation.message(method, params, id)
 
-    @contextlib.contextmanager
-    def open(self, http_method, message=None, url=None, headers=None):
-        """A response whose body has not been read."""
+    def request_for(self, http_method, message=None, url=None, headers=None):
         merged = self._conversation.headers(message) | self.headers | (headers or {})
         merged = {name: value for name, value in merged.items() if value is not None}
-        with self.http.stream(http_method, url or self.url, json=message, headers=merged) as response:
-            yield response
+        return self.http.build_request(http_method, url or self.url, json=message, headers=merged)
+
+    def open(self, *arguments, **options):
+        """A response whose body has not been read."""
+        return contextlib.closing(self.http.send(self.request_for(*arguments, **options), stream=True))
 
     def send(self, http_method, message=None, **options):
         with self.open(http_method, message, **options) as response:

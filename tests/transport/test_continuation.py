@@ -1,8 +1,11 @@
 """A call outlives its worker: nginx goes on with the same response, from another."""
 
+import contextlib
+import http.client
 import json
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -137,6 +140,17 @@ def test_a_disconnect_cancels_a_modern_call_and_nothing_runs_it_again(stack, con
     gate.wait_for("cancelled")
     eventually(lambda: metric(stack, "running_calls") == 0)
     assert gate.count("started") == 1
+
+
+def test_a_disconnect_just_before_the_hand_over_cancels_too(stack, connect, gate):
+    params = {"name": "work", "arguments": gate.arguments, "_meta": {"progressToken": "p"}}
+    client = connect(MODERN)
+    request = client.request_for("POST", client.message("tools/call", params))
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", stack.port)) as connection:
+        connection.request("POST", "/mcp", request.content, dict(request.headers))
+        while not gate.count("started"):
+            time.sleep(0.002)
+    gate.wait_for("cancelled")
 
 
 def test_a_repeat_of_a_running_call_follows_it(connect, gate):

@@ -135,8 +135,7 @@ class Exchange:
         await (stream or self._response).finish(status, body)
 
     def _new_stream(self) -> CallStream:
-        about = self.request, self.request_id, self._response, self._channel.session, self.arrived_at
-        return CallStream(self.stream_parts, *about, self._on_client_left, self._cancel_handler)
+        return CallStream(self.stream_parts, self, self._response, self._channel.session)
 
     def _admit(self) -> None:
         self.admission.admit_call(self, self.request)
@@ -264,7 +263,7 @@ class Exchange:
     def move(self) -> bool:
         can_move = self._can_move and not self._channel.is_closed
         if can_move:
-            self._cancel_handler()
+            self.stop_handler()
         return can_move
 
     def cancel(self, error: MCPError) -> None:
@@ -273,13 +272,16 @@ class Exchange:
     def _stop_and_answer(self, status: int, member: bytes) -> None:
         """Answers at once, since a sync tool cannot be interrupted."""
         if not self._cancel_scope.cancel_called:
-            self._cancel_handler()
+            self.stop_handler()
             self._early_answer = spawn(self._answer(status, member))
 
-    def _cancel_handler(self) -> None:
+    def stop_handler(self) -> None:
         self.request.attempt.cancel()
         self._cancel_scope.cancel()
         self._channel.cancel_requested.set()
+
+    def watch_connection(self) -> None:
+        self.slow_calls.start_now(self)
 
     def start_heartbeat(self, interval: float) -> None:
         self._heartbeat = DisconnectWatcher(interval, self._on_beat, self.request.receive, self._on_disconnect)
@@ -291,12 +293,12 @@ class Exchange:
         if self._channel.open_stream().is_overdue:  # nginx has given up on this connection, and its retry follows us
             spawn(self._channel.heartbeat())
         else:
-            self._on_client_left()
+            self.on_client_left()
 
-    def _on_client_left(self) -> None:
+    def on_client_left(self) -> None:
         self.request.show_disconnect()
         if self.request.is_modern:
-            self._cancel_handler()
+            self.stop_handler()
 
     def _on_beat(self) -> None:
         attempt = self.request.attempt

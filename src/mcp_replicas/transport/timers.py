@@ -83,6 +83,11 @@ class SlowCallTimer:
     def discard(self, call: _MayBeSlow) -> None:
         self._calls.discard(call)
 
+    def start_now(self, call: _MayBeSlow) -> None:
+        if call in self._calls:
+            self._calls.remove(call)
+            call.start_heartbeat(self._heartbeat_interval)
+
     def _fire(self) -> None:
         self._timer = None
         while self._calls:

@@ -12,9 +12,8 @@ client that resumes the stream.
 import asyncio
 import math
 from base64 import urlsafe_b64encode
-from collections.abc import Callable
 from time import monotonic, time
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from mcp_types import RequestId
 from pydantic_core import to_json
@@ -55,37 +54,42 @@ class StreamParts(NamedTuple):
         return self.redis is not None and self.redis.fault is None
 
 
+class StreamedCall(Protocol):
+    """This is a running call, as its stream sees it."""
+
+    request: HttpRequest
+    request_id: RequestId
+    arrived_at: float
+
+    def watch_connection(self) -> None:
+        """Starts to look for a disconnect, if it does not yet."""
+
+    def on_client_left(self) -> None:
+        """The client has closed a response that was handed over."""
+
+    def stop_handler(self) -> None:
+        """Nothing that this attempt sends can reach the client any more."""
+
+
 class CallStream:
     """This sends one attempt's events, and then its answer, in one of the ways that the module describes.
 
-    After a hand-over, it calls `on_client_left` when the client closes the response, and `on_lost` when nothing that
-    the attempt sends can reach the client any more. Its owner must end it with `finish` or `abandon`.
+    Its owner must end it with `finish` or `abandon`.
     """
 
     def __init__(
-        self,
-        parts: StreamParts,
-        request: HttpRequest,
-        request_id: RequestId,
-        response: ResponseWriter,
-        session: Session | None,
-        started_at: float,
-        on_client_left: Callable[[], None],
-        on_lost: Callable[[], None],
+        self, parts: StreamParts, call: StreamedCall, response: ResponseWriter, session: Session | None
     ) -> None:
         self.is_handed_over = False
         self._parts = parts
-        self._request = request
-        self._attempt = request.attempt
-        self._request_id = request_id
+        self._call = call
+        self._attempt = call.request.attempt
         self._response = response
         self._session = session
-        self._name = stream_name(self._attempt.call_id, request_id) if session else ""
-        self._on_client_left = on_client_left
-        self._on_lost = on_lost
+        self._name = stream_name(self._attempt.call_id, call.request_id) if session else ""
         self._log: LogWriter | None = None
         self._held: list[tuple[bytes, str]] = []  # each event's payload, and its id if it is a question
-        self._hold_until = started_at + HOLD_SECONDS
+        self._hold_until = call.arrived_at + HOLD_SECONDS
         self._hold_timer: asyncio.TimerHandle | None = None
         self._beginning: asyncio.Task[None] | None = None
         self._bytes_since_yield = 0
@@ -229,6 +233,7 @@ class CallStream:
             if self._attempt.dead_owner is None:
                 await self._send(held)
             return
+        self._call.watch_connection()  # if the client has left already, no leg will come to say so
         log = self._start_log("followed")
         events = self._log_all(held)
         while not log.is_open and self._parts.has_redis:
@@ -236,7 +241,7 @@ class CallStream:
         if log.is_open and (self._response.is_open or self.is_overdue):
             await self._hand_over()
             if log.is_lost:
-                self._on_lost()
+                self._call.stop_handler()
             return
         self._attempt.may_be_followed = False
         log.delivery = "sent" if self._response.is_open else "unsent"
@@ -246,22 +251,24 @@ class CallStream:
     async def _hand_over(self) -> None:
         attempt, is_sse = self._attempt, self._response.accepts.sse
         self.is_handed_over = attempt.is_followed = True
-        self._request.hide_disconnect()
+        self._call.request.hide_disconnect()
         has_event_ids = is_sse and self._session is not None
         ticket = Ticket(
-            attempt.record, attempt.caller, self._request_id, is_sse, has_event_ids, attempt.policy.may_rerun
+            attempt.record, attempt.caller, self._call.request_id, is_sse, has_event_ids, attempt.policy.may_rerun
         )
         await self._response.hand_over(ticket.as_header(), self._priming() if self._log else b"")
 
     def _start_log(self, delivery: Delivery) -> LogWriter:
         self._attempt.has_log = True
         session_id = self._session.id if self._session else ""
-        self._log = LogWriter(self._parts.logs, self._attempt, session_id, delivery, self._on_client_left, self._lost)
+        self._log = LogWriter(
+            self._parts.logs, self._attempt, session_id, delivery, self._call.on_client_left, self._lost
+        )
         return self._log
 
     def _lost(self) -> None:
         if self.is_handed_over:
-            self._on_lost()
+            self._call.stop_handler()
 
     async def _send(self, events: list[tuple[bytes, str]]) -> None:
         priming = b""
