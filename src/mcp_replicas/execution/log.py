@@ -12,7 +12,7 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import time
+from time import monotonic, time
 from typing import Literal, NamedTuple, Protocol
 
 import msgspec
@@ -25,6 +25,7 @@ ENTRY_OVERHEAD = 64  # added to each entry's size, so that even an empty one mov
 LOG_OVERHEAD = 5 * 2**10  # what even a short log takes in Redis, with its charges
 PIECE_BYTES = 256 * 2**10  # of a result, and about the most in one write
 _RETRY_SECONDS = 0.5
+BATCH_SECONDS = 0.15  # the longest that an event waits for others
 
 Kind = Literal[
     "event",  # a notification
@@ -120,6 +121,36 @@ class CallLogs(Protocol):
         """The client has closed the response that this follower was sending."""
 
 
+class Batcher:
+    """This lets all of a worker's writers store their events together, at most once in `BATCH_SECONDS`.
+
+    A write costs far more than an event in it, and so does a round trip to Redis. On a quiet worker nothing waits.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[LogWriter, None] = {}
+        self._next_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, writer: "LogWriter") -> bool:
+        """Returns whether the write has begun at once."""
+        self._waiting[writer] = None
+        seconds = self._next_at - monotonic()
+        if seconds <= 0:
+            self._flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._flush)
+        return seconds <= 0
+
+    def _flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        waiting, self._waiting, self._timer = self._waiting, {}, None
+        self._next_at = monotonic() + BATCH_SECONDS
+        for writer in waiting:
+            writer.flush()
+
+
 class _Question(msgspec.Struct):
     """This is the part of a request to the client that names it."""
 
@@ -127,7 +158,7 @@ class _Question(msgspec.Struct):
 
 
 class LogWriter:
-    """A writer takes one attempt's entries at once, and stores them in order, as many in one write as have queued up.
+    """A writer takes one attempt's entries at once, and stores them in order. An event waits for the next `flush`.
 
     It ends with `finish` or `abandon`. It calls `on_client_left` when a follower reports that, and `on_lost` when
     its entries can no longer reach the client: another attempt has the call, or Redis has been away too long.
@@ -145,7 +176,6 @@ class LogWriter:
         self.delivery = delivery
         self.offset = 0
         self.progress = -math.inf
-        self.queued_bytes = 0
         self.is_open = False  # the first write has been answered
         self.is_lost = False
         self._logs = logs
@@ -194,6 +224,10 @@ class LogWriter:
         if self._sender is None and not self._has_ended and not self.is_lost:
             self._sender = asyncio.create_task(self._send())
 
+    def flush(self) -> None:
+        if self._queue:
+            self.touch()
+
     async def until_open(self, timeout: float) -> None:
         """A writer that has added nothing yet then goes on from what an earlier attempt has written."""
         self.touch()
@@ -201,14 +235,15 @@ class LogWriter:
 
     async def until_stored(self, timeout: float | None = None) -> None:
         """Also waits for a reader that has fallen behind."""
+        self.flush()
         if self._sender:
             await asyncio.wait([self._sender], timeout=timeout)
 
     def _enqueue(self, entry: Entry) -> None:
         if not self._has_ended and not self.is_lost:
             self._queue.append(entry)
-            self.queued_bytes += len(entry.payload)
-            self.touch()
+            if entry.kind != "event":
+                self.flush()
 
     def _wake(self) -> None:
         self._woken.set()
@@ -232,7 +267,6 @@ class LogWriter:
         while self._queue and size < PIECE_BYTES:
             batch.append(self._queue.popleft())
             size += len(batch[-1].payload) + ENTRY_OVERHEAD
-            self.queued_bytes -= len(batch[-1].payload)
         return batch
 
     async def _write(self, batch: list[Entry]) -> bool:

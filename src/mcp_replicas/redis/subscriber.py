@@ -115,5 +115,5 @@ class Subscriber:
                 cursor.on_message(message)
             except Exception:
                 logger.exception("Could not handle a message from another worker")
-        if cursor is self.inbox or cursor is self.wakes:
+        if cursor is self.inbox:
             unawaited(self._redis.execute("XTRIM", cursor.key, "MINID", cursor.position))

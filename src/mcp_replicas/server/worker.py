@@ -10,6 +10,7 @@ from mcp.shared.subscriptions import ServerEvent
 
 from .. import metrics
 from ..execution.executor import Executor, RedisExecutor
+from ..execution.log import Batcher
 from ..execution.redis_logs import RedisCallLogs
 from ..execution.unclaimed import UnclaimedCalls
 from ..execution.untracked import UntrackedWrites
@@ -86,7 +87,7 @@ class Worker:
         elif server.bus:
             self._changes.listeners.add(_BusListeners(server.divert_bus(self._changes.publish)))
         self._admission = Admission(settings, self._redis)
-        parts = StreamParts(self._logs, self._redis, settings.overdue_seconds)
+        parts = StreamParts(self._logs, self._redis, settings.overdue_seconds, Batcher())
         self.endpoint = Endpoint(
             settings, server, self._executor, self._admission, self._sessions, self._changes, parts
         )

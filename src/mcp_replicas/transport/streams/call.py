@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 from mcp_types import RequestId
 from pydantic_core import to_json
 
-from ...execution.log import CallLogs, Delivery, LogWriter
+from ...execution.log import Batcher, CallLogs, Delivery, LogWriter
 from ...outcomes import Unavailable
 from ...redis.client import RedisClient
 from ...sessions.session import Session
@@ -28,6 +28,7 @@ from ..stamp import Ticket
 from ..timers import spawn
 
 HOLD_SECONDS = 0.1  # from the call's start
+_HOLD_STEP = 0.05
 HELD_BYTES = 256 * 2**10
 # nginx buffers this much of a response. A larger result would keep a slow client tied to the worker that sends it.
 LARGEST_DIRECT_RESULT = 2 * 2**20
@@ -48,6 +49,7 @@ class StreamParts(NamedTuple):
     logs: CallLogs
     redis: RedisClient | None
     overdue_seconds: float
+    batcher: Batcher
 
     @property
     def has_redis(self) -> bool:
@@ -89,11 +91,11 @@ class CallStream:
         self._name = stream_name(self._attempt.call_id, call.request_id) if session else ""
         self._log: LogWriter | None = None
         self._held: list[tuple[bytes, str]] = []  # each event's payload, and its id if it is a question
-        self._hold_until = call.arrived_at + HOLD_SECONDS
+        # Rounded up, so that calls which arrive at about the same time share their round trips to Redis.
+        self._hold_until = math.ceil((call.arrived_at + HOLD_SECONDS) / _HOLD_STEP) * _HOLD_STEP
         self._hold_timer: asyncio.TimerHandle | None = None
         self._beginning: asyncio.Task[None] | None = None
         self._bytes_since_yield = 0
-        self._yielded_at = 0.0
         self._progress = -math.inf  # the latest that this attempt has reported
         self._earlier_progress = -math.inf  # the highest that earlier attempts have
 
@@ -278,6 +280,8 @@ class CallStream:
             priming = self._priming()
         self._note_delivery()
         text = priming + self._log_all(events)
+        if self._log and not self.is_handed_over:
+            self._log.flush()  # a client that is cut off may resume at once
         if text:
             await self._response.write(text)
 
@@ -312,6 +316,5 @@ class CallStream:
             await asyncio.sleep(0)
             if self._log:
                 await self._log.until_stored()
-        elif self._log and self.is_handed_over and monotonic() > self._yielded_at + HOLD_SECONDS:
+        elif self._log and self.is_handed_over and self._parts.batcher.add(self._log):
             await self._log.until_stored(HOLD_SECONDS)
-            self._yielded_at = monotonic()

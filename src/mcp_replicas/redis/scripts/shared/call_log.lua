@@ -14,15 +14,15 @@
 --   reader waits, writer waits          set while that one sleeps until it is woken
 --
 -- Includes: clock, workers, charges
--- Constants: PREFIX, RECORD_MS
+-- Constants: PREFIX, RECORD_MS, BROADCAST_ENTRIES
 local own_record, call_id = KEYS[1], ARGV[1]
 local events_name, result_name = 'events:' .. call_id, 'result:' .. call_id
 local questions = PREFIX .. 'questions:' .. call_id  -- the open ones by offset, kept even if the log has dropped them
 
--- `name` is a follower's or an attempt's.
+-- `name` is a follower's or an attempt's. Both also poll now and then, so a wake that is trimmed away only delays them.
 local function wake(name)
   local wakes = PREFIX .. 'wakes:' .. worker_of(name)
-  redis.call('XADD', wakes, '*', 'm', name)
+  redis.call('XADD', wakes, 'MAXLEN', '~', BROADCAST_ENTRIES, '*', 'm', name)
   redis.call('PEXPIRE', wakes, RECORD_MS)
 end
 
