@@ -23,7 +23,7 @@ from .request import HttpRequest
 # A leaving worker serves the sessions in its memory until they have been quiet for this long.
 QUIET_SECONDS = 2.0
 MOST_SESSION_SECONDS = 30.0  # or for this long, if they never are
-# It also stays for a moment after a followed call: an nginx that has been reloaded may know of no other replica.
+# It also stays for a moment after a followed call, since it may be the only replica that is left to serve a leg.
 _LAST_LEG_SECONDS = 1.0
 
 
@@ -91,7 +91,7 @@ class Admission:
     def admit_call(self, call: RunningCall, request: HttpRequest) -> None:
         """Counts the call until `release_call`."""
         if self.is_draining:
-            if self._has_drained or not request.is_pinned or monotonic() > self._sessions_end_at:
+            if not request.is_pinned or monotonic() > self._sessions_end_at:
                 raise try_later(request.attempt, 503, "this replica is shutting down")
             self._quiet_at = monotonic() + QUIET_SECONDS
         if not self.calls.has_room(call.caller) and not self._evict_unattended_call(call.caller):
@@ -162,13 +162,18 @@ class Admission:
         self._sessions_end_at = monotonic() + MOST_SESSION_SECONDS
         if has_sessions_in_memory:
             self._quiet_at = monotonic() + QUIET_SECONDS
-        deadline = monotonic() + self._settings.grace
-        while (self.calls or monotonic() < self._quiet_at) and monotonic() < deadline:
-            await asyncio.sleep(0.05)
-        self._has_drained = True
-        for leg in tuple(self.legs):
-            leg.end()
+        await self._wait_for_calls(self._settings.grace)
+        self._sessions_end_at = self._quiet_at = 0
         cut = [call for call in tuple(self.calls) if not call.move()]
         for call in cut:
             call.cancel(OutcomeUnknown("the replica shut down before the call finished (MCP_REPLICAS_GRACE)"))
+        await self._wait_for_calls(2 * _LAST_LEG_SECONDS)  # this worker's legs may be the only way for those answers
+        self._has_drained = True
+        for leg in tuple(self.legs):
+            leg.end()
         return cut
+
+    async def _wait_for_calls(self, seconds: float) -> None:
+        deadline = monotonic() + seconds
+        while (self.calls or monotonic() < self._quiet_at) and monotonic() < deadline:
+            await asyncio.sleep(0.05)
