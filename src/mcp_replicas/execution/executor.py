@@ -109,8 +109,9 @@ class RedisExecutor(Executor):
         finally:
             if slot:
                 self._unclaimed.remove(slot)
-            if attempt.has_log:
-                self._claims.abandon(attempt)  # the log has the result, if there is one
+            # Its log has claimed the call, or the master may have. A followed log says itself how the call has ended.
+            if not attempt.is_followed and (attempt.has_log or (slot and attempt.phase is Phase.CANCELLED)):
+                self._claims.abandon(attempt)
 
     async def _run_claimed(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Outcome:
         claims = self._claims

@@ -300,14 +300,19 @@ class Exchange:
         if self.request.is_modern:
             self.stop_handler()
 
-    def _on_beat(self) -> None:
+    def hand_back(self) -> bool:
         attempt = self.request.attempt
-        is_silent = not (self._response.has_begun or attempt.is_followed)
-        if is_silent and self.admission.should_hand_back(self.request) and attempt.could_move:
-            # A heartbeat would tie the call to this replica. To nginx, 503 means that nothing ran, and 502 that
-            # something may have.
-            error = attempt.verdict_on(Unavailable("this replica has lost Redis"))
-            self._stop_and_answer(502 if attempt.has_started else 503, jsonrpc.error_member(error.error))
+        if self._response.has_begun or attempt.is_followed or self._channel.is_closed:
+            return False
+        if not (self.admission.should_hand_back(self.request) and attempt.could_move):
+            return False
+        # To nginx, 503 means that nothing ran, and 502 that something may have.
+        error = attempt.verdict_on(Unavailable("this replica has lost Redis"))
+        self._stop_and_answer(502 if attempt.has_started else 503, jsonrpc.error_member(error.error))
+        return True
+
+    def _on_beat(self) -> None:
+        if self.hand_back():  # a heartbeat would tie the call to this replica
             return
         if self.is_unattended:
             self.admission.note_unattended(self)

@@ -41,6 +41,8 @@ if has_left and delivery == 'followed' then delivery = 'unsent' end
 local events, pieces, stored_before = {}, {}, written
 for i = 8, #ARGV, 3 do
   local kind, offset, payload = ARGV[i], tonumber(ARGV[i + 1]), ARGV[i + 2]
+  -- The log's end is also the end of the claim that it made.
+  if kind == 'abandon' or (kind == 'result' and delivery == 'followed') then redis.call('HSET', record, 'lease', 0) end
   if kind == 'answered' then
     redis.call('ZREMRANGEBYSCORE', questions, offset, offset)
   elseif kind == 'abandon' then

@@ -18,6 +18,7 @@ from typing import NamedTuple, Protocol
 from mcp_types import RequestId
 from pydantic_core import to_json
 
+from ...execution.attempt import Phase
 from ...execution.log import Batcher, CallLogs, Delivery, LogWriter
 from ...outcomes import Unavailable
 from ...redis.client import RedisClient
@@ -65,6 +66,9 @@ class StreamedCall(Protocol):
 
     def watch_connection(self) -> None:
         """Starts to look for a disconnect, if it does not yet."""
+
+    def hand_back(self) -> bool:
+        """Gives the call back to nginx if this worker has lost Redis and another may run it. Returns whether it did."""
 
     def on_client_left(self) -> None:
         """The client has closed a response that was handed over."""
@@ -143,7 +147,8 @@ class CallStream:
             if is_early or self._attempt.dead_owner is not None:
                 return
             await self.begin()
-        if self._beginning and self._beginning.done() and not self.is_handed_over:
+        is_direct = self._beginning is not None and self._beginning.done() and not self.is_handed_over
+        if is_direct and self._attempt.phase is not Phase.CANCELLED:
             await self._send([])
             await self._response.heartbeat()
         if self._log:
@@ -162,11 +167,14 @@ class CallStream:
 
     async def finish(self, status: int, body: bytes) -> None:
         """Returns once the answer is on its way to the client, or stored for it."""
-        is_for_nginx = status in (502, 503)
+        if status in (502, 503) and not (self._response.has_begun or self.is_handed_over):  # for nginx to try again
+            self.abandon()
+            await self._response.finish(status, body)
+            return
         is_worth_a_log = status == 200 and (len(body) > LARGEST_DIRECT_RESULT or self.is_overdue)
         if self._beginning or (is_worth_a_log and self._can_hand_over):
             await self.begin()
-        elif self._held and not is_for_nginx:
+        elif self._held:
             held, self._held = self._held, []
             await self._response.finish_stream(b"".join(sse_event(payload) for payload, _ in held) + sse_event(body))
             return
@@ -232,7 +240,7 @@ class CallStream:
         held, self._held = self._held, []
         if not self._can_hand_over:
             self._attempt.may_be_followed = False
-            if self._attempt.dead_owner is None:
+            if self._attempt.dead_owner is None and not self._call.hand_back():
                 await self._send(held)
             return
         self._call.watch_connection()  # if the client has left already, no leg will come to say so
@@ -247,7 +255,7 @@ class CallStream:
             return
         self._attempt.may_be_followed = False
         log.delivery = "sent" if self._response.is_open else "unsent"
-        if self._attempt.dead_owner is None and self._response.accepts.sse:
+        if self._attempt.dead_owner is None and not self._call.hand_back() and self._response.accepts.sse:
             await self._response.write(self._priming() + events or b": ping\n\n")
 
     async def _hand_over(self) -> None:
