@@ -71,6 +71,11 @@ class RedisClient:
         """Why Redis is unavailable, if it is."""
         return self._pipelines["main"].fault
 
+    @property
+    def is_down(self) -> bool:
+        """Whether it has been unavailable for more than a moment."""
+        return self._pipelines["main"].is_down
+
     def script(
         self,
         name: str,

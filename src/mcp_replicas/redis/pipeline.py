@@ -69,6 +69,11 @@ class Pipeline:
         self._inspect_at = 0.0
         self._down_since: float | None = None
 
+    @property
+    def is_down(self) -> bool:
+        """Whether the fault has lasted longer than a reconnection or a quick restart takes."""
+        return self._down_since is not None and monotonic() >= self._down_since + ROUND_TRIP_TIMEOUT
+
     def send(self, command: Command) -> None:
         self._queue.append(command)
         self._has_work.set()

@@ -208,7 +208,7 @@ class Exchange:
         try:
             await self._channel.open_stream().continue_log()
         except Unavailable as error:
-            return self._outcome_of(Refusal(502, error.error))._replace(kind="unavailable")
+            raise Refusal(502, error.error) from None  # the leg then lets another worker try
         return await self._dispatch(connection)
 
     def _outcome_of(self, cause: Exception) -> Outcome:
@@ -304,7 +304,7 @@ class Exchange:
         attempt = self.request.attempt
         if self._response.has_begun or attempt.is_followed or self._channel.is_closed:
             return False
-        if not (self.admission.should_hand_back(self.request) and attempt.could_move):
+        if self.stream_parts.has_redis or not (self.admission.should_hand_back(self.request) and attempt.could_move):
             return False
         # To nginx, 503 means that nothing ran, and 502 that something may have.
         error = attempt.verdict_on(Unavailable("this replica has lost Redis"))

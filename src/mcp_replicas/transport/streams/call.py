@@ -54,7 +54,7 @@ class StreamParts(NamedTuple):
 
     @property
     def has_redis(self) -> bool:
-        return self.redis is not None and self.redis.fault is None
+        return self.redis is not None and not self.redis.is_down
 
 
 class StreamedCall(Protocol):
