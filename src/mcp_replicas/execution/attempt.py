@@ -120,6 +120,11 @@ class Attempt:
         return True
 
     @property
+    def may_be_followed_without_redis(self) -> bool:
+        """It needs Redis anyway. So a follower loses nothing by waiting for Redis, or by running it elsewhere."""
+        return self.may_be_followed and self.policy.may_rerun and not self.journal.is_empty
+
+    @property
     def may_outlive_record(self) -> bool:
         """Whether a write after the deadline counts as a call of its own. Otherwise it is refused."""
         if self.phase in (Phase.CLAIMING, Phase.RUNNING):

@@ -300,9 +300,10 @@ class Exchange:
         if self.request.is_modern:
             self.stop_handler()
 
-    def hand_back(self) -> bool:
+    def _hand_back(self) -> bool:
+        """Gives the call back to nginx if this worker has lost Redis and another may run it. Returns whether it did."""
         attempt = self.request.attempt
-        if self._response.has_begun or attempt.is_followed or self._channel.is_closed:
+        if self._response.has_begun or attempt.is_followed or attempt.may_be_followed_without_redis:
             return False
         if self.stream_parts.has_redis or not (self.admission.should_hand_back(self.request) and attempt.could_move):
             return False
@@ -312,7 +313,7 @@ class Exchange:
         return True
 
     def _on_beat(self) -> None:
-        if self.hand_back():  # a heartbeat would tie the call to this replica
+        if self._hand_back():  # a heartbeat would tie the call to this replica
             return
         if self.is_unattended:
             self.admission.note_unattended(self)

@@ -18,7 +18,6 @@ from typing import NamedTuple, Protocol
 from mcp_types import RequestId
 from pydantic_core import to_json
 
-from ...execution.attempt import Phase
 from ...execution.log import Batcher, CallLogs, Delivery, LogWriter
 from ...outcomes import Unavailable
 from ...redis.client import RedisClient
@@ -66,9 +65,6 @@ class StreamedCall(Protocol):
 
     def watch_connection(self) -> None:
         """Starts to look for a disconnect, if it does not yet."""
-
-    def hand_back(self) -> bool:
-        """Gives the call back to nginx if this worker has lost Redis and another may run it. Returns whether it did."""
 
     def on_client_left(self) -> None:
         """The client has closed a response that was handed over."""
@@ -147,8 +143,7 @@ class CallStream:
             if is_early or self._attempt.dead_owner is not None:
                 return
             await self.begin()
-        is_direct = self._beginning is not None and self._beginning.done() and not self.is_handed_over
-        if is_direct and self._attempt.phase is not Phase.CANCELLED:
+        if self._beginning and self._beginning.done() and not self.is_handed_over:
             await self._send([])
             await self._response.heartbeat()
         if self._log:
@@ -234,13 +229,15 @@ class CallStream:
 
     @property
     def _can_hand_over(self) -> bool:
-        return self._attempt.may_be_followed and self._attempt.has_run and self._parts.has_redis
+        attempt = self._attempt
+        is_safe = self._parts.has_redis or attempt.may_be_followed_without_redis
+        return attempt.may_be_followed and attempt.has_run and is_safe
 
     async def _begin(self) -> None:
         held, self._held = self._held, []
         if not self._can_hand_over:
             self._attempt.may_be_followed = False
-            if self._attempt.dead_owner is None and not self._call.hand_back():
+            if self._attempt.dead_owner is None:
                 await self._send(held)
             return
         self._call.watch_connection()  # if the client has left already, no leg will come to say so
@@ -248,14 +245,14 @@ class CallStream:
         events = self._log_all(held)
         while not log.is_open and self._parts.has_redis:
             await log.until_open(HOLD_SECONDS * 2)
-        if log.is_open and (self._response.is_open or self.is_overdue):
+        if (log.is_open or self._attempt.may_be_followed_without_redis) and (self._response.is_open or self.is_overdue):
             await self._hand_over()
             if log.is_lost:
                 self._call.stop_handler()
             return
         self._attempt.may_be_followed = False
         log.delivery = "sent" if self._response.is_open else "unsent"
-        if self._attempt.dead_owner is None and not self._call.hand_back() and self._response.accepts.sse:
+        if self._attempt.dead_owner is None and self._response.accepts.sse:
             await self._response.write(self._priming() + events or b": ping\n\n")
 
     async def _hand_over(self) -> None:
