@@ -50,6 +50,8 @@ class Conversation {
   }
 }
 
+exports.Conversation = Conversation;
+
 // Sessions go one after another, since a list change reaches every session that is open.
 exports.printTranscripts = async (session) => {
   const [url, count] = process.argv.slice(2);

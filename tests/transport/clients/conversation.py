@@ -5,6 +5,7 @@ import asyncio
 from mcp.types import ElicitResult
 
 PATIENCE = 10  # seconds for a session, so that a lost message fails it instead of hanging it
+READ_SECONDS = 300  # as in the HTTP client that either SDK makes for itself
 
 
 def wire(model):

@@ -1,19 +1,18 @@
-"""Drive the Python client 1.x, in a venv that has it: `python -m tests.transport.clients.python_1 URL SESSIONS`."""
+"""Drive the Python client 1.x, in a venv that has it: `python -m tests.transport.clients.python_1 URL TASK`."""
 
-import asyncio
-import json
 import sys
 
 import httpx
 from mcp import ClientSession
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.transport.clients.conversation import transcripts
+from tests.transport.clients.conversation import READ_SECONDS
+from tests.transport.clients.drive import drive
 
 
 async def session(talk):
     async with (
-        httpx.AsyncClient(event_hooks={"response": [talk.on_response]}) as http,
+        httpx.AsyncClient(timeout=READ_SECONDS, event_hooks={"response": [talk.on_response]}) as http,
         streamable_http_client(sys.argv[1], http_client=http) as (read, write, _),
         ClientSession(read, write, elicitation_callback=talk.on_question, message_handler=talk.on_message) as client,
     ):
@@ -23,4 +22,4 @@ async def session(talk):
         await talk.hold(client)
 
 
-print(json.dumps(asyncio.run(transcripts(session, int(sys.argv[2])))))
+drive(session)

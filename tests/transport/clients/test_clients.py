@@ -1,22 +1,15 @@
 """Real clients hold whole sessions through nginx with three round-robin replicas in `shared`."""
 
 import asyncio
-import json
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
-from uv import find_uv_bin
 
-from mcp_replicas.deploy.programs import CACHE
-from tests.support.node import install, node
 from tests.support.stack import running_stack
 from tests.transport.clients import python_2
 from tests.transport.clients.conversation import transcripts
+from tests.transport.clients.drivers import HERE, printed, start
 
-HERE = Path(__file__).parent
 SESSIONS = 30
 LEGACY, MODERN = "2025-11-25", "2026-07-28"
 
@@ -56,20 +49,6 @@ def assert_complete(sessions, protocol):
         assert len(replicas) == 3
 
 
-def printed(driver):
-    assert driver.returncode == 0, driver.stderr
-    return json.loads(driver.stdout)
-
-
-def python_with(requirement):
-    """Return the interpreter of a cached venv, since two versions of the SDK cannot share one."""
-    venv = CACHE / "venvs" / requirement
-    uv = [find_uv_bin(), "--quiet"]
-    subprocess.run([*uv, "venv", "--allow-existing", "--python", sys.executable, venv], check=True)
-    subprocess.run([*uv, "pip", "install", "--python", venv, requirement], check=True)
-    return venv / "bin/python"
-
-
 @in_both_modes
 @pytest.mark.filterwarnings("ignore:resources/subscribe")
 def test_the_python_client_2_completes_every_session(url, mode, protocol):
@@ -78,20 +57,15 @@ def test_the_python_client_2_completes_every_session(url, mode, protocol):
 
 @pytest.mark.slow
 def test_the_python_client_1_completes_every_session(url):
-    command = [python_with("mcp==1.30.0"), "-m", "tests.transport.clients.python_1", url, str(SESSIONS)]
-    driver = subprocess.run(command, cwd=HERE.parents[2], capture_output=True, text=True, check=False)
-    assert_complete(printed(driver), LEGACY)
+    assert_complete(printed(start("python_1", url, SESSIONS)), LEGACY)
 
 
 @pytest.mark.slow
 def test_the_typescript_client_1_completes_every_session(url):
-    modules = install("@modelcontextprotocol/sdk", "1.32.3")
-    assert_complete(printed(node(HERE / "typescript_1.cjs", url, str(SESSIONS), NODE_PATH=str(modules))), LEGACY)
+    assert_complete(printed(start("typescript_1", url, SESSIONS)), LEGACY)
 
 
 @pytest.mark.slow
 @in_both_modes
 def test_the_typescript_client_2_completes_every_session(url, mode, protocol):
-    modules = install("@modelcontextprotocol/client", "2.6.0")
-    driver = node(HERE / "typescript_2.cjs", url, str(SESSIONS), mode, NODE_PATH=str(modules))
-    assert_complete(printed(driver), protocol)
+    assert_complete(printed(start("typescript_2", url, SESSIONS, mode)), protocol)

@@ -1,10 +1,10 @@
-// Drive @modelcontextprotocol/sdk 1.x: `node typescript_1.cjs URL SESSIONS`.
+// Drive @modelcontextprotocol/sdk 1.x: `node typescript_1.cjs URL TASK`.
 const { Client } = require("@modelcontextprotocol/sdk/client/index.js");
 const { StreamableHTTPClientTransport } = require("@modelcontextprotocol/sdk/client/streamableHttp.js");
 const { ElicitRequestSchema } = require("@modelcontextprotocol/sdk/types.js");
-const { printTranscripts } = require("./conversation.cjs");
+const { drive } = require("./drive.cjs");
 
-printTranscripts(async (url, talk) => {
+drive(async (url, talk) => {
   const transport = new StreamableHTTPClientTransport(url, { fetch: talk.fetch });
   const client = new Client({ name: "tests", version: "1" }, { capabilities: { elicitation: {} } });
   client.setRequestHandler(ElicitRequestSchema, talk.onQuestion);

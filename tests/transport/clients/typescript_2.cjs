@@ -1,10 +1,10 @@
-// Drive @modelcontextprotocol/client 2.x: `node typescript_2.cjs URL SESSIONS auto|legacy`.
+// Drive @modelcontextprotocol/client 2.x: `node typescript_2.cjs URL TASK auto|legacy`.
 const { Client, StreamableHTTPClientTransport } = require("@modelcontextprotocol/client");
-const { printTranscripts } = require("./conversation.cjs");
+const { drive } = require("./drive.cjs");
 
 const mode = process.argv[4];
 
-printTranscripts(async (url, talk) => {
+drive(async (url, talk) => {
   const transport = new StreamableHTTPClientTransport(url, { fetch: talk.fetch });
   const options = { capabilities: { elicitation: {} }, versionNegotiation: { mode } };
   const client = new Client({ name: "tests", version: "1" }, options);
