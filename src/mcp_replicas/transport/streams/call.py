@@ -27,8 +27,8 @@ from ..response import ResponseWriter, priming_event, sse_event
 from ..stamp import Ticket
 from ..timers import spawn
 
-HOLD_SECONDS = 0.1  # from the call's start
-_HOLD_STEP = 0.05
+HOLD_SECONDS = 0.2  # from the call's start
+_HOLD_STEP = 0.025
 HELD_BYTES = 256 * 2**10
 # nginx buffers this much of a response. A larger result would keep a slow client tied to the worker that sends it.
 LARGEST_DIRECT_RESULT = 2 * 2**20
@@ -244,7 +244,7 @@ class CallStream:
         log = self._start_log("followed")
         events = self._log_all(held)
         while not log.is_open and self._parts.has_redis:
-            await log.until_open(HOLD_SECONDS * 2)
+            await log.until_open(HOLD_SECONDS)
         if (log.is_open or self._attempt.may_be_followed_without_redis) and (self._response.is_open or self.is_overdue):
             await self._hand_over()
             if log.is_lost:
