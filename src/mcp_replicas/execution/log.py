@@ -41,6 +41,8 @@ Kind = Literal[
 # writer waits for its reader. Any other is a copy for a client that may resume, and keeps what there is room for.
 Delivery = Literal["followed", "sent", "unsent"]
 
+Certainty = Literal["surely", "seemingly"]
+
 State = Literal[
     "running",  # the call's owner is alive
     "finished",  # the result has been written to the log
@@ -117,8 +119,8 @@ class CallLogs(Protocol):
     async def read(self, place: Place, reader: str, after: int) -> Tail:
         """Makes `reader` the log's only one, and tells the writer that it has passed on all up to `after`."""
 
-    def leave(self, place: Place) -> None:
-        """The client has closed the response that this follower was sending."""
+    def leave(self, place: Place, certainty: Certainty) -> None:
+        """The client has left the response that this follower was sending."""
 
 
 class Batcher:

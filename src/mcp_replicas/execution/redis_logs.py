@@ -9,7 +9,7 @@ from ..redis.commands import Argument, unawaited
 from ..redis.lua import Constants
 from ..redis.subscriber import Subscriber
 from .attempt import Attempt
-from .log import ENTRY_OVERHEAD, LOG_BYTES, LOG_OVERHEAD, Delivery, Entry, Place, Receipt, Tail
+from .log import ENTRY_OVERHEAD, LOG_BYTES, LOG_OVERHEAD, Certainty, Delivery, Entry, Place, Receipt, Tail
 
 LOG_CONSTANTS: Constants = {"LOG_BYTES": LOG_BYTES, "LOG_OVERHEAD": LOG_OVERHEAD, "ENTRY_OVERHEAD": ENTRY_OVERHEAD}
 
@@ -60,8 +60,8 @@ class RedisCallLogs:
         start = None if result_from is None else int(result_from)
         return Tail(state.decode(), detail or b"", wait, events, _entries_of(pieces), start)
 
-    def leave(self, place: Place) -> None:
-        unawaited(self._leave(self._records + place.call_id, place.call_id, int(place.since * 1000)))
+    def leave(self, place: Place, certainty: Certainty) -> None:
+        unawaited(self._leave(self._records + place.call_id, place.call_id, int(place.since * 1000), certainty))
 
     async def expire(self) -> None:
         while await self._expire(self._reviews):  # in steps, so that Redis serves others in between

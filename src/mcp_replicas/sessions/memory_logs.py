@@ -6,7 +6,18 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from ..execution.attempt import Attempt
-from ..execution.log import ENTRY_OVERHEAD, LOG_BYTES, LOG_OVERHEAD, Delivery, Entry, Place, Receipt, State, Tail
+from ..execution.log import (
+    ENTRY_OVERHEAD,
+    LOG_BYTES,
+    LOG_OVERHEAD,
+    Certainty,
+    Delivery,
+    Entry,
+    Place,
+    Receipt,
+    State,
+    Tail,
+)
 from ..quota import Shares
 from ..settings import Settings
 
@@ -189,7 +200,7 @@ class MemoryCallLogs:
             self._logs.mark_sent(f"result:{id}")
         return Tail(call.state, b"", self._seconds, events, pieces, call.result_from)
 
-    def leave(self, place: Place) -> None:
+    def leave(self, place: Place, certainty: Certainty) -> None:
         """Only nginx's legs report that, and they need Redis."""
 
     async def expire(self) -> None:

@@ -22,7 +22,7 @@ record = record or KEYS[2]
 
 -- A client can name any call, so one of another session looks like one whose log has expired.
 if role == 'resumes' and its_session ~= session then return {'silent'} end
-if role == 'leg' and has_left then return {'left'} end
+if role == 'leg' and has_left == 'surely' then return {'left'} end
 
 local owner, result, lease = unpack(redis.call('HMGET', record, 'owner', 'result', 'lease'))
 local life_ms = owner and redis.call('PTTL', presence_of(worker_of(owner))) or 0
@@ -40,7 +40,7 @@ if last_reader ~= reader then
   if last_reader and tonumber(last_since) > tonumber(since) then return {'replaced'} end
   if reader_waits then wake(last_reader) end
   redis.call('HSET', own_record, 'reader', reader, 'reader since', since)
-  if role == 'resumes' then mark_left(writer, caller) end
+  if role == 'resumes' then mark_left(writer, caller, 'surely') else redis.call('HDEL', own_record, 'left') end
 end
 if last_reader ~= reader or now > seen + RECORD_MS / 8 then
   redis.call('HSET', own_record, 'reader seen', now)

@@ -33,7 +33,7 @@ if has_news then
   redis.call('HSET', own_record, 'reader seen', now)
   redis.call('HSET', record, 'lease', now + RECORD_MS)
 elseif delivery == 'followed' and now > seen + RECORD_MS then  -- the client has left unnoticed
-  mark_left(writer, caller)
+  mark_left(writer, caller, 'seemingly')
   has_left = true
 end
 if has_left and delivery == 'followed' then delivery = 'unsent' end

@@ -39,6 +39,7 @@ from .resumed import last_message
 # Each note takes a little of nginx's memory until the response ends, so events that come together share their notes.
 GROUP_BYTES = 16 * 2**10
 _PAUSE_SECONDS = 0.25  # before a leg ends because this worker cannot run the call, since nginx has only so many
+_NEXT_LEG_SECONDS = 0.5  # if only a leg's connection broke, and the client is still there, the next comes by then
 
 _DONE = b'<!--# set var="done" value="1" -->'
 _CUT = "-cut"
@@ -108,7 +109,7 @@ class Leg:
                 events, ending = await follower.next()
                 text = self._text_of(events)
                 if any(event.kind == "close" for event in events):
-                    self._parts.logs.leave(self._place)
+                    self._parts.logs.leave(self._place, "surely")
                     ending = Dismissed(has_left=True)
                 if isinstance(ending, NoResult) and ending.allows_another_run(may_rerun=self._ticket.may_rerun):
                     await self._response.write(text)
@@ -182,7 +183,7 @@ class Leg:
     def _on_disconnect(self) -> None:
         """If this worker has been silent for long, it is nginx that has left, and not the client."""
         if self._response.is_open and not (self._was_overdue or self._is_overdue()):
-            self._parts.logs.leave(self._place)
+            asyncio.get_running_loop().call_later(_NEXT_LEG_SECONDS, self._parts.logs.leave, self._place, "seemingly")
         self._response.is_open = False
         self.end()
 

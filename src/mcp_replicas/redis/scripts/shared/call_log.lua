@@ -10,7 +10,7 @@
 --   result from       the offset at which the result's first piece begins
 --   ending            'result' once its last piece is in, or 'abandon' if the writer has given up
 --   reader, reader since, reader seen   the one follower that reads it, when that was sent, and when it last asked
---   left              set once the client has left the call's own response
+--   left              'surely' or 'seemingly', once the client has left the call's own response
 --   reader waits, writer waits          set while that one sleeps until it is woken
 --
 -- Includes: clock, workers, charges
@@ -32,8 +32,9 @@ local function set_rank(caller, rank)
 end
 
 -- From now on the writer waits for no reader, and the log may be evicted.
-local function mark_left(writer, caller)
-  if redis.call('HSETNX', own_record, 'left', 1) == 0 or not writer then return end
+local function mark_left(writer, caller, certainty)
+  local set = certainty == 'surely' and 'HSET' or 'HSETNX'
+  if redis.call(set, own_record, 'left', certainty) == 0 or not writer then return end
   set_rank(caller, now + RECORD_MS)
   wake(writer)
 end
