@@ -25,7 +25,7 @@ from ..settings import Settings
 
 logger = logging.getLogger(__name__)
 
-BLOCKED_SECONDS = 1.25  # a worker's loop reports to the master once a second
+BLOCKED_SECONDS = 0.75  # a worker's loop reports to the master twice a second
 _INTERVAL = 0.25
 _TIMEOUT = 2.0
 

@@ -17,6 +17,7 @@ _MAX_JOINED_BYTES = 2**16
 _CLOSE_SECONDS = 2
 _SIBLINGS_SECONDS = 0.3  # for the replica's other workers to stop listening too
 _IDLE_SECONDS = 1
+_REPORT_SECONDS = 0.5
 
 
 class _JoiningTransport:
@@ -99,6 +100,8 @@ class ReplicaWorker(UvicornWorker):  # type: ignore[misc]
         "timeout_graceful_shutdown": _CLOSE_SECONDS,
     }
 
+    _is_reporting = False
+
     def prepare(self, *, is_behind_nginx: bool) -> None:
         """Comes once the app is loaded. The master has given this worker its `unclaimed` before the fork."""
         self.wsgi.unclaimed = self.unclaimed
@@ -111,7 +114,15 @@ class ReplicaWorker(UvicornWorker):  # type: ignore[misc]
         """After the app has drained its calls, uvicorn stops listening. Other requests get the rest of the grace."""
         self.config.timeout_graceful_shutdown = max(_CLOSE_SECONDS, seconds_left)
 
-    async def callback_notify(self) -> None:
+    def _report_to_master(self) -> None:
+        """uvicorn would report only on every tenth turn of its loop, so ten short blocks would count as one long one.
+        It would also stop at a shutdown, while custom routes still run."""
         self.notify()
+        asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report_to_master)
+
+    async def callback_notify(self) -> None:
+        if not self._is_reporting:
+            self._is_reporting = True
+            self._report_to_master()
         if os.getppid() != self.ppid:  # the master was killed, and its successor needs the port
             signal.raise_signal(signal.SIGTERM)
