@@ -10,7 +10,7 @@ import trustme
 
 from mcp_replicas.verify.client.protocol import POST_HEADERS, Conversation
 from tests.support.caller import LEGACY, MODERN, Caller
-from tests.support.field_helpers import crash, wait_for_successors
+from tests.support.field_helpers import Client, crash, wait_for_successors
 from tests.support.lasting import text_of
 from tests.support.processes import eventually
 from tests.support.stack import running_stack
@@ -96,3 +96,26 @@ def test_every_client_gets_its_result_through_two_kills(scheme, tmp_path, new_ga
         before_cut, *after_cuts = (folders[client] / "response").read_bytes().split(b"\nevent: cut\n\n")
         assert (len(after_cuts), before_cut[-1:]) == (1, b"x"), f"{client} was not cut inside a large message"
         print(client, f"was cut after {len(before_cut)} bytes, and had {len(progress)} progress events")
+
+
+@pytest.mark.slow
+def test_a_client_that_has_fallen_behind_loses_no_event_in_a_kill(tmp_path, new_gate):
+    """The log must still have whatever the dead worker had not sent. How much that is varies, hence the many calls."""
+    gates = [new_gate() for _ in range(10)]
+    with (
+        running_stack(tmp_path, APP, replicas=1, workers=1, replica_timeout=4) as stack,
+        Client(stack.url, MODERN) as client,
+    ):
+        calls = [client.start("flood", gate.arguments) for gate in gates]
+        for gate in gates:
+            gate.wait_for("stuck")
+        # This lets each leg go on, and now it takes as much at once as a log can hold.
+        beginnings = [call.take(6) for call in calls]
+        for gate in gates:
+            gate.wait_for("stuck", 2)
+        crash(stack, stack.inner.of("replica"))
+        for gate in gates:
+            gate.open()
+        for beginning, call in zip(beginnings, calls, strict=True):
+            *progress, _ = beginning + call.rest()
+            assert progress == [*range(1, len(progress) - 1), 1001, 1002]

@@ -118,6 +118,10 @@ class Leg:
                     await self._response.write(text + self._text_of_ending(ending), is_last=True)
                     return
                 await self._response.write(text)
+                if len(text) > GROUP_BYTES:
+                    # Asking for more lets the log drop these events, so they must have left this process. The HTTP
+                    # server takes a write of any size at once, and makes only the next one wait.
+                    await self._response.write(b"")
 
     def _text_of(self, events: Sequence[Entry]) -> bytes:
         """If a group is cut, its last event is sent again. The others may be lost, so none of them is a question."""
