@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 from tests.support.caller import LEGACY, MODERN, answer
-from tests.support.field_helpers import OUTCOME_UNKNOWN, in_both_eras, metric, restart
+from tests.support.field_helpers import OUTCOME_UNKNOWN, Client, in_both_eras, metric, restart
 from tests.support.lasting import APP, begin, kill_owner, pids, text_of
 from tests.support.processes import eventually
 from tests.support.rig import idempotency_key
+from tests.support.stack import running_stack
 
 SETTINGS = {"app": APP, "replicas": 3, "workers": 1, "replica_timeout": 2}
 JSON_ONLY = {"accept": "application/json"}
@@ -131,6 +132,19 @@ def test_a_result_that_is_cut_in_the_middle_arrives_whole(stack, connect, gate, 
         restart(stack, stack.inner.of("replica"))
         body = response.read()
     assert text_of(json.loads(body)) == "1 2" + arguments["text"] * arguments["times"]
+
+
+@pytest.mark.slow
+def test_a_call_that_outlasts_the_grace_moves_to_a_replica_that_started_after_it(tmp_path, gate):
+    """Natively, the nginx worker that has the response was started before that replica, and does not know it."""
+    (tmp_path / "stack").mkdir()
+    with running_stack(tmp_path / "stack", APP, replicas=1, workers=1, grace=1) as stack, Client(stack.url) as client:
+        call = client.start("work", gate.arguments)
+        assert call.take(1) == [0]
+        stack.cli("rollout")
+        gate.wait_for("started", 2)
+        gate.open()
+        assert rest_of(call) == [1, "1 2"]
 
 
 def test_a_disconnect_cancels_a_modern_call_and_nothing_runs_it_again(stack, connect, gate):

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
 from mcp_types import DEFAULT_NEGOTIATED_VERSION
@@ -109,13 +110,11 @@ class HttpRequest:
         return self.body
 
     def for_handler(self) -> Request:
-        """The Starlette request that a handler sees, whose body can be read again."""
-        return Request(self.scope, self._receive_again)
+        return _HandlerRequest(self)
 
-    async def _receive_again(self) -> Message:
-        body, self.body = self.body, b""
-        message = {"type": "http.request", "body": body} if body else await self.receive()
-        if self._client_left and not body:
+    async def receive_disconnect(self) -> Message:
+        message = await self.receive()
+        if self._client_left:
             await self._client_left.wait()
         return message
 
@@ -126,3 +125,15 @@ class HttpRequest:
     def show_disconnect(self) -> None:
         if self._client_left:
             self._client_left.set()
+
+
+class _HandlerRequest(Request):
+    """This is the Starlette request that a handler sees. Its body has been read already, and can be read again."""
+
+    def __init__(self, request: HttpRequest) -> None:
+        super().__init__(request.scope, request.receive_disconnect)
+        self._http_request = request
+
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        yield self._http_request.body
+        yield b""

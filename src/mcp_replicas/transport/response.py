@@ -12,6 +12,8 @@ from .request import Accepts
 RETRY_MS = 500
 
 _STREAM_HEADERS = ((b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no"))
+# Legs pass no middleware, so middleware that compressed the start of a response would spoil the rest.
+_NOT_COMPRESSED = (b"content-encoding", b"identity")
 
 
 async def respond(
@@ -84,7 +86,7 @@ class ResponseWriter:
         if self.is_open:
             self.is_open = False
             body = first_event or (b": ping\n\n" if self.accepts.sse else b" ")
-            await respond(self._send, 200, body, [ticket, *_STREAM_HEADERS, *self.headers], media_type)
+            await respond(self._send, 200, body, [ticket, _NOT_COMPRESSED, *_STREAM_HEADERS, *self.headers], media_type)
 
     async def finish_stream(self, events: bytes) -> None:
         """Sends a whole stream at once."""

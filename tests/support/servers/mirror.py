@@ -66,7 +66,7 @@ async def reflect(gate, text, times, request, report_progress, log):
     await report_progress(1, message=text * times)
     await log(text * times)
     await wait_at(gate, 2)
-    if await request.is_disconnected() or await request.is_disconnected():  # the first may find the body instead
+    if await request.is_disconnected() or not await request.json():
         note(gate, "disconnected")
     return text * times + request.headers.get("x-note", "") + request.query_params.get("note", "")
 
