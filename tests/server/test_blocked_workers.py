@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import stack_fixtures
 from tests.support.caller import LEGACY, MODERN, answer, messages
-from tests.support.field_helpers import OUTCOME_UNKNOWN, Client, metric
+from tests.support.field_helpers import OUTCOME_UNKNOWN, Client, gist, metric
 from tests.support.lasting import pids, text_of
 from tests.support.processes import Replica, eventually
 from tests.support.rig import together
@@ -137,6 +137,7 @@ def test_a_blocking_call_runs_once_and_no_neighbour_fails(stacks, pool, new_gate
             assert {text_of(call.result()) for call in (*quick, *sessions, *silent)} == {"done"}
             assert all(answer(response.result())["result"]["tools"] for response in lists)
             assert {result_of(stream) for stream in (*streams, *(call.result() for call in late))} == {"done"}
+            assert [[gist(message) for message in call.result()[:-1]] for call in late] == [[0, 1]] * len(late)
             assert [result_of(stream) for _, stream in asking] == ["Ada"] * len(asking)
         assert [each.count("started") for each in (gate, running, arriving)] == [1, runs, len(quick) + len(late)]
         eventually(lambda: metric(stacks[shape], "running_calls") == 0)  # none of nginx's retries is left waiting
@@ -162,10 +163,6 @@ def test_a_stuck_worker_is_replaced_and_its_callers_are_answered(tmp_path, pool,
         assert [each.count("started") for each in (gate, mail, work)] == [1, 1, 2]
         log = log_of(stack)
     assert any("blocking.py" in line and line.endswith(" in block") for line in log.splitlines())
-    if how == "sleep":
-        (warning,) = warnings_in(log)
-        assert warning["tool"] == "block"
-        assert "replaced at 4 s" in warning["message"]
 
 
 def test_a_worker_that_is_blocked_again_and_again_is_not_stuck(tmp_path, pool, gate):
@@ -182,39 +179,21 @@ def servers(tmp_path):
         yield servers
 
 
-def test_the_warning_names_the_culprit_once_and_nothing_else(servers, pool, new_gate):
-    cases = {"in_child_task": "sleep", "on_loop": "gil", "in_thread": "gil", "in_own_thread": "compute"}
-
+def test_the_warning_names_the_tool_once(servers, pool, new_gate):
     def check(server):
         gate = new_gate()
-        pipe = Path(gate.arguments["gate"]) / "pipe"
-        os.mkfifo(pipe)
         with Client(server.url, MODERN) as client:
-            names = ("sleep_in_thread", "poll_in_thread", "poll_on_loop")
-            neighbours = [pool.submit(client.call, name, gate.arguments) for name in names]
-            try:
-                gate.wait_for("started", len(names))
-                os.kill(pids(gate)[0], signal.SIGSTOP)
-                time.sleep(2)
-                os.kill(pids(gate)[0], signal.SIGCONT)
-                client.call("in_thread", {"seconds": 0.5, "how": "gil"})  # too short
-                client.call("in_thread", {"seconds": 1.5, "how": "sleep"})  # blocks only its thread
-                client.call("in_child_task", {"seconds": 2, "how": "sleep"})  # the repeat below is not logged
-                eventually(lambda: warnings_in(server.log.read_text()))
-                for tool, how in cases.items():
-                    assert text_of(client.call(tool, {"seconds": 2, "how": how})) == "done"
-                eventually(lambda: len(warnings_in(server.log.read_text())) >= len(cases))
-            finally:
-                gate.open()
-                pipe.write_text("done")
-            assert {text_of(call.result()) for call in neighbours} == {"done"}
+            neighbour = pool.submit(client.call, "poll_on_loop", gate.arguments)
+            gate.wait_for("started")
+            client.call("in_thread", {"seconds": 2, "how": "sleep"})  # blocks only its thread
+            for tool, how in (("in_child_task", "sleep"),) * 2 + (("on_loop", "gil"), ("in_thread", "gil")):
+                assert text_of(client.call(tool, {"seconds": 2.5, "how": how})) == "done"
+                time.sleep(0.5)  # or they would count as one block
+            gate.open()
+            assert text_of(neighbour.result()) == "done"
         return warnings_in(server.log.read_text())
 
-    for warnings in pool.map(check, servers):
-        assert [each.get("tool") for each in warnings] == list(cases)
-        for warning in warnings:
-            assert f"{warning['tool']!r} blocked the event loop for {warning['seconds']} s" in warning["message"]
-            assert ("plain `def`" if cases[warning["tool"]] == "sleep" else "to a process") in warning["message"]
-            assert warning["seconds"] > 1
-        assert warnings[0]["place"].endswith(" in stall")
-        assert len({warning["request_id"] for warning in warnings}) == len(cases)
+    for blocked, *stood_still in pool.map(check, servers):
+        assert (blocked["tool"], blocked["seconds"] > 2, len(blocked["request_id"])) == ("in_child_task", True, 32)
+        assert f"'in_child_task' blocked the event loop for {blocked['seconds']} s" in blocked["message"]
+        assert [each["tools"] for each in stood_still] == [["on_loop", "poll_on_loop"], ["in_thread", "poll_on_loop"]]

@@ -10,7 +10,7 @@ what has moved in a new one.
     request_state         one key for all replicas, for calls that take several rounds
     uncaught_outcomes     lets our errors out of the kernel as themselves
     dropped_middleware/   refuses a server whose own access check would not run
-    thread_pools          patches `ThreadPoolExecutor` and anyio's threads, so that a thread knows its call
+    thread_pools          patches `ThreadPoolExecutor`, so that a thread knows its call
 """
 
 import sys

@@ -5,6 +5,7 @@ app                     the ASGI app
 worker                  builds the parts of one process, and drains them
 draining, drain_report  what a signal to stop does, and what the log says of the calls that it waits for
 liveness                how gunicorn's master vouches for a worker whose event loop is blocked
+blocked_loop            the warning that names the tool which blocked it
 app_spec                finds and imports the user's server
 host_policy, auth       who may call
 safety                  refuses set-ups that would be wrong or open

@@ -124,5 +124,5 @@ class ReplicaWorker(UvicornWorker):  # type: ignore[misc]
         if not self._is_reporting:
             self._is_reporting = True
             self._report_to_master()
-        if os.getppid() != self.ppid:  # the master was killed, and its successor needs the port
-            signal.raise_signal(signal.SIGTERM)
+        if os.getppid() != self.ppid:  # the master was killed, and its successor needs the port soon
+            signal.raise_signal(signal.SIGQUIT)

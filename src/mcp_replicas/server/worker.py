@@ -32,7 +32,6 @@ from ..state.backend import Backend
 from ..state.redis import RedisBackend, RedisState
 from ..transport.admission import Admission, RunningCall
 from ..transport.endpoint import Endpoint
-from ..transport.exchange import Exchange
 from ..transport.session_manager import SessionManager
 from ..transport.stamp import StampReader
 from ..transport.streams.call import StreamParts
@@ -89,7 +88,7 @@ class Worker:
         elif server.bus:
             self._changes.listeners.add(_BusListeners(server.divert_bus(self._changes.publish)))
         self._admission = Admission(settings, self._redis)
-        self._loop_watcher = BlockedLoopWatcher(self._tool_of, settings.stuck_seconds)
+        self._loop_watcher = BlockedLoopWatcher(lambda: self.running_calls)
         parts = StreamParts(self._logs, self._redis, settings.overdue_seconds, Batcher())
         self.endpoint = Endpoint(
             settings, server, self._executor, self._admission, self._sessions, self._changes, parts
@@ -129,11 +128,6 @@ class Worker:
     @property
     def running_calls(self) -> list[RunningCall]:
         return list(self._admission.calls)
-
-    def _tool_of(self, call_id: str) -> str | None:
-        """Or the method, if the call is not to a tool."""
-        exchanges = (call for call in self.running_calls if isinstance(call, Exchange))
-        return next((call.name for call in exchanges if call.request.attempt.call_id == call_id), None)
 
     async def drain(self) -> list[RunningCall]:
         """Returns the calls that were cut, because they outlasted the grace and could not move."""

@@ -40,6 +40,7 @@ class RunningCall(Protocol):
     """This is a call that has not been answered yet, as admission and cancellations see it."""
 
     caller: str
+    call_id: str
     name: str  # the tool's, or else the method's
     request_id: RequestId
     arrived_at: float  # here, by the monotonic clock

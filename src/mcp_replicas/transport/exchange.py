@@ -73,7 +73,7 @@ class Exchange:
     def __post_init__(self) -> None:
         request, message = self.request, self.message
         self.request_id = message.id
-        self.caller = request.attempt.caller
+        self.caller, self.call_id = request.attempt.caller, request.attempt.call_id
         self.arrived_at = monotonic()
         self.born_at = request.attempt.born_at
         self.was_tried = request.attempt.was_tried
@@ -197,6 +197,8 @@ class Exchange:
                 result = await lifecycle.run(self.sessions.store, runner, channel, method, params)
             else:
                 result = await sdk.on_request(runner, channel, method, params)
+            if self._tool and time() > self.born_at + self.stream_parts.overdue_seconds and not channel.is_closed:
+                await channel.open_stream().hand_over_if_overdue()
             return Outcome("tool_error" if result.get("isError") is True else "ok", 200, jsonrpc.result_member(result))
         except Exception as error:
             return self._outcome_of(uncaught_outcomes.unwrap(error))

@@ -37,12 +37,8 @@ async def wait_at(gate: Path | None) -> None:
 def stall(seconds: float, how: str) -> None:
     if how == "sleep":
         time.sleep(seconds)
-    elif how == "gil":
-        ctypes.PyDLL(None).usleep(int(seconds * 1e6))
-    else:  # one long computation in C, which holds the GIL too
-        started = time.thread_time()
-        sum(range(10**6))
-        sum(range(int(10**6 * seconds / (time.thread_time() - started))))
+    else:
+        ctypes.PyDLL(None).usleep(int(seconds * 1e6))  # this keeps the GIL
 
 
 async def block(
@@ -108,21 +104,11 @@ def in_thread(seconds: float, how: str) -> str:
     return "done"
 
 
-async def in_own_thread(seconds: float, how: str) -> str:
-    return await asyncio.to_thread(in_thread, seconds, how)
-
-
 def poll_in_thread(gate: Path) -> str:
     note(gate, "started")
     while not is_open(gate):
         time.sleep(0.02)
     return "done"
-
-
-def sleep_in_thread(gate: Path) -> str:
-    """Does not stir until the test writes to the named pipe."""
-    note(gate, "started")
-    return (gate / "pipe").read_text()
 
 
 async def poll_on_loop(gate: Path, seconds: float = 0.02) -> str:
@@ -135,15 +121,6 @@ async def poll_on_loop(gate: Path, seconds: float = 0.02) -> str:
     return "done"
 
 
-WITHOUT_CONTEXT = [
-    quick,
-    on_loop,
-    in_child_task,
-    in_thread,
-    in_own_thread,
-    poll_in_thread,
-    sleep_in_thread,
-    poll_on_loop,
-]
+WITHOUT_CONTEXT = [quick, on_loop, in_child_task, in_thread, poll_in_thread, poll_on_loop]
 for tool in (block, block_replayably, wait, wait_replayably, greet, *WITHOUT_CONTEXT):
     mcp.tool(structured_output=False)(tool)

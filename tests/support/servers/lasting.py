@@ -1,10 +1,8 @@
 """Replayable tools that last, and one that is not replayable. Each run notes its process at the gate."""
 
 import asyncio
-import ctypes
 import os
 import signal
-import time
 from pathlib import Path
 
 from mcp.server import MCPServer
@@ -69,20 +67,6 @@ async def greet(gate: Path, ctx: Context) -> str:
     note(gate, "answered")
     await wait_at(gate, 1)
     return guest.data.name
-
-
-@mcp.tool(structured_output=False)
-@replayable
-async def block(gate: Path, seconds: int, ctx: Context, holds_gil: bool = False, reports: bool = False) -> str:
-    start(gate)
-    if reports:
-        await ctx.report_progress(0)
-        await asyncio.sleep(0.5)
-    if holds_gil:
-        ctypes.PyDLL(None).sleep(seconds)
-    else:
-        time.sleep(seconds)
-    return str(await Counter(str(gate)).add())
 
 
 @mcp.tool(structured_output=False)

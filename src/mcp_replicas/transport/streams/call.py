@@ -138,8 +138,10 @@ class CallStream:
 
     async def heartbeat(self) -> None:
         if self._beginning is None:
-            # An attempt that has not got to its handler cannot hand over yet, so it waits as long as nginx allows.
-            is_early = self._attempt.may_be_followed and not self._attempt.has_run and not self.is_overdue
+            # An attempt that has not got to its handler cannot hand over yet, and once it streams directly it cannot
+            # follow an owner's log. So it stays silent: without Redis, for as long as nginx allows.
+            may_wait = self._parts.has_redis or not self.is_overdue
+            is_early = self._attempt.may_be_followed and not self._attempt.has_run and may_wait
             if is_early or self._attempt.dead_owner is not None:
                 return
             await self.begin()
@@ -197,6 +199,11 @@ class CallStream:
         self.abandon()
         if self._log and self.is_handed_over:
             await self._log.until_stored(1)
+
+    async def hand_over_if_overdue(self) -> None:
+        """Comes before the claim ends. nginx's retry would otherwise take the record's result, without the events."""
+        if self.is_overdue and self._can_hand_over:
+            await self.begin()
 
     async def continue_log(self) -> None:
         """For an attempt that replaces a dead owner. It must know what the client has been sent before it starts."""
