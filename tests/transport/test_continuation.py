@@ -184,3 +184,15 @@ def test_a_cancelled_call_is_not_taken_for_one_to_run_again(client, gate):
     client.cancel(7)
     assert [message["error"]["message"] for message in call] == ["Request cancelled"]
     assert gate.count("started") == 1
+
+
+def test_a_call_that_its_own_server_cancels_ends_and_does_not_run_again(connect, gate):
+    call = connect(MODERN).start("await_cancelled_task", gate.arguments)
+    gate.open()
+    assert (call.rest(), gate.count("started")) == ([0, {"error": OUTCOME_UNKNOWN}], 1)
+
+
+def test_the_progress_of_concurrent_tasks_keeps_its_order_through_the_hand_over(connect):
+    for _ in range(3):
+        *steps, total = rest_of(connect(MODERN).start("report_from_tasks", {"tasks": 50, "seconds": 0.3}))
+        assert steps == list(range(int(total)))

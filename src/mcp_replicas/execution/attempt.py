@@ -59,7 +59,7 @@ class Attempt:
     was_tried: bool = False
     may_be_followed: bool = False
     follows_a_death: bool = False  # the balancer has sent the call to a worker that then failed
-    dead_owner: bytes | None = None  # set if a follower started this attempt, to replace that owner
+    dead_owner: bytes | None = None  # set if a follower started this attempt: whom to replace, or empty for nobody
 
     record: str = ""  # its name: the call's id, unless an idempotency key names another
     deadline: int = 0  # in ms, judged by Redis's clock
@@ -70,6 +70,7 @@ class Attempt:
     replay: Replay | None = None  # set if this is that later attempt
     name: str = ""  # `<worker>.<number>`, from the time that it may own the call
     has_run: bool = False  # it has started the handler
+    steps_in_redis: int = 0  # its reads and writes that Redis has not answered yet
     has_log: bool = False  # it writes the call's log, and so has claimed the call
     is_followed: bool = False  # the log is the only way to the client
     fingerprint: str = ""  # of the arguments, under an idempotency key
@@ -121,8 +122,9 @@ class Attempt:
 
     @property
     def may_be_followed_without_redis(self) -> bool:
-        """It needs Redis anyway. So a follower loses nothing by waiting for Redis, or by running it elsewhere."""
-        return self.may_be_followed and self.policy.may_rerun and not self.journal.is_empty
+        """Whether it is slow for reasons of its own, and yet needs Redis. Then it may as well wait in a follower."""
+        is_slow_itself = not self.journal.is_empty and self.steps_in_redis == 0
+        return self.may_be_followed and self.policy.may_rerun and is_slow_itself
 
     @property
     def may_outlive_record(self) -> bool:

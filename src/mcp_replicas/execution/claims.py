@@ -10,6 +10,7 @@ from mcp_types import INVALID_PARAMS
 from ..outcomes import OutcomeUnknown, Unavailable
 from ..redis.client import RedisClient
 from ..redis.commands import unawaited
+from ..redis.lua import Constants
 from ..settings import Settings
 from .attempt import Attempt
 from .following import Follower, NoResult, Stored
@@ -18,6 +19,8 @@ from .log import CallLogs, Place
 from .replay import TOO_LATE
 
 MAX_RUNS = 3  # of a call whose worker dies each time: it may be the call that kills them
+MAX_TAKEOVERS = 10  # of a call, including those after its owner has given it up
+_CONSTANTS: Constants = {"MAX_RUNS": MAX_RUNS, "MAX_TAKEOVERS": MAX_TAKEOVERS}
 
 TAKEN_OVER = b"taken over"
 
@@ -37,9 +40,9 @@ class Claims:
         self._logs = logs
         self._redis = redis
         self._records = redis.records
-        self._claim = redis.script("claim", {"MAX_RUNS": MAX_RUNS})
+        self._claim = redis.script("claim", _CONSTANTS)
         # A call that needed no claim at first may only read, and so must work while Redis is full.
-        self._claim_for_rerun = redis.script("claim", {"MAX_RUNS": MAX_RUNS}, allow_oom=True)
+        self._claim_for_rerun = redis.script("claim", _CONSTANTS, allow_oom=True)
         # Outlasts any outage: an ending that never arrived would leave the call unknown for as long as its key lives.
         max_wait = max(settings.idempotency_seconds, settings.record_seconds, redis.timeout)
         self._end_claim = redis.script("end_claim", allow_oom=True, max_wait=max_wait)
@@ -150,5 +153,7 @@ def _refusal(reply: bytes) -> MCPError:
                 "too many Idempotency-Keys are remembered for this caller (MCP_REPLICAS_MAX_IDEMPOTENCY_KEYS)"
             )
         case b"exhausted":
+            return OutcomeUnknown(f"this call has been started again {MAX_TAKEOVERS} times, and has never finished")
+        case b"deadly":
             return OutcomeUnknown(f"{MAX_RUNS} workers have died while running this call, so it is not run again")
     return OutcomeUnknown(TOO_LATE)

@@ -46,9 +46,9 @@ class NoResult(NamedTuple):
 
 
 class Dismissed(NamedTuple):
-    """This follower is not needed. If the client `has_left`, or has the result already, no other is either."""
+    """This follower is not needed. If the client has left, or has the result already, the response `is_over` too."""
 
-    has_left: bool
+    is_over: bool
 
 
 Ending = Logged | Stored | NoResult | Dismissed
@@ -113,7 +113,7 @@ class Follower:
             case "finished" if not tail.pieces:
                 has_result = not self._pieces and tail.result_from is not None and self._after > tail.result_from
                 is_resumed = self._place.role == "resumes"
-                return Dismissed(has_left=True) if has_result and is_resumed else NoResult(tail.detail, _NOT_KEPT)
+                return Dismissed(is_over=True) if has_result and is_resumed else NoResult(tail.detail, _NOT_KEPT)
             case "stored":
                 return Stored(tail.detail)
             case "not kept":
@@ -126,7 +126,7 @@ class Follower:
                 self._silent_since = None
                 return NoResult(tail.detail)
             case "replaced" | "left":
-                return Dismissed(has_left=tail.state == "left")
+                return Dismissed(is_over=tail.state == "left")
         return None
 
     def _time_to_next_read(self, tail: Tail) -> float:

@@ -37,9 +37,11 @@ Kind = Literal[
     "abandon",  # not stored: this writer will give no result
 ]
 
+_OF_THE_ENDING = ("piece", "result", "abandon")
+
 # What the client has of an entry. A *followed* log is its only way to the client, so that one loses nothing, and its
 # writer waits for its reader. Any other is a copy for a client that may resume, and keeps what there is room for.
-Delivery = Literal["followed", "sent", "unsent"]
+LogUse = Literal["followed", "sent", "unsent"]
 
 Certainty = Literal["surely", "seemingly"]
 
@@ -112,7 +114,7 @@ class CallLogs(Protocol):
         """For a reader."""
 
     async def write(
-        self, attempt: Attempt, session_id: str, delivery: Delivery, progress: float, entries: Sequence[Entry]
+        self, attempt: Attempt, session_id: str, delivery: LogUse, progress: float, entries: Sequence[Entry]
     ) -> Receipt:
         """Safe to repeat."""
 
@@ -171,7 +173,7 @@ class LogWriter:
         logs: CallLogs,
         attempt: Attempt,
         session_id: str,
-        delivery: Delivery,
+        delivery: LogUse,
         on_client_left: Callable[[], None],
         on_lost: Callable[[], None],
     ) -> None:
@@ -280,7 +282,8 @@ class LogWriter:
                 receipt = await self._logs.write(attempt, self._session_id, self.delivery, self.progress, batch)
                 break
             except Unavailable:
-                if self.delivery != "followed":
+                # A follower would wait in vain for a log that never ends.
+                if self.delivery != "followed" and not any(entry.kind in _OF_THE_ENDING for entry in batch):
                     return False
                 if time() * 1000 > attempt.deadline:  # the log has expired
                     receipt = Receipt("taken over")

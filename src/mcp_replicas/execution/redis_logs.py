@@ -9,7 +9,7 @@ from ..redis.commands import Argument, unawaited
 from ..redis.lua import Constants
 from ..redis.subscriber import Subscriber
 from .attempt import Attempt
-from .log import ENTRY_OVERHEAD, LOG_BYTES, LOG_OVERHEAD, Certainty, Delivery, Entry, Place, Receipt, Tail
+from .log import ENTRY_OVERHEAD, LOG_BYTES, LOG_OVERHEAD, Certainty, Entry, LogUse, Place, Receipt, Tail
 
 LOG_CONSTANTS: Constants = {"LOG_BYTES": LOG_BYTES, "LOG_OVERHEAD": LOG_OVERHEAD, "ENTRY_OVERHEAD": ENTRY_OVERHEAD}
 
@@ -26,8 +26,8 @@ class RedisCallLogs:
         self._reviews = f"{redis.prefix}reviews:events"
         self._names = names
         self._write = redis.script("write_log", LOG_CONSTANTS, pipeline="streams", allow_oom=True)
-        self._follow = redis.script("follow", pipeline="streams", allow_oom=True)
-        self._leave = redis.script("leave_log", pipeline="streams", allow_oom=True)
+        self._follow = redis.script("follow", LOG_CONSTANTS, pipeline="streams", allow_oom=True)
+        self._leave = redis.script("leave_log", LOG_CONSTANTS, pipeline="streams", allow_oom=True)
         self._expire = redis.script("expire_logs", allow_oom=True)
         subscriber.wakes.on_message = self._on_wake
 
@@ -35,7 +35,7 @@ class RedisCallLogs:
         return next(self._names)
 
     async def write(
-        self, attempt: Attempt, session_id: str, delivery: Delivery, progress: float, entries: Sequence[Entry]
+        self, attempt: Attempt, session_id: str, delivery: LogUse, progress: float, entries: Sequence[Entry]
     ) -> Receipt:
         keys = self._records + attempt.call_id, self._records + attempt.record
         about = attempt.call_id, session_id, attempt.name, attempt.deadline, attempt.caller, delivery, repr(progress)

@@ -11,8 +11,8 @@ from ..execution.log import (
     LOG_BYTES,
     LOG_OVERHEAD,
     Certainty,
-    Delivery,
     Entry,
+    LogUse,
     Place,
     Receipt,
     State,
@@ -159,7 +159,7 @@ class MemoryCallLogs:
         return next(self._names)
 
     async def write(
-        self, attempt: Attempt, session_id: str, delivery: Delivery, progress: float, entries: Sequence[Entry]
+        self, attempt: Attempt, session_id: str, delivery: LogUse, progress: float, entries: Sequence[Entry]
     ) -> Receipt:
         id, is_sent = attempt.call_id, delivery == "sent"
         call = self._calls.setdefault(id, _CallLog(session_id))

@@ -151,12 +151,15 @@ class RedisBackend:
 
     async def _fetch(self, attempt: Attempt, key: str, changed: _Changed | None = None) -> bytes | None:
         """A large value is asked for a second time, with its size, so that it travels on the bulk pipeline."""
+        attempt.steps_in_redis += 1
         try:
             value: Any = changed.current if changed else await self._state.read(*self._place(key), "small")
             if isinstance(value, int):
                 value = await self._state.read(*self._place(key), "any", reply_bytes=value)
         except Unavailable as failure:
             raise attempt.error_for_step(failure) from None
+        finally:
+            attempt.steps_in_redis -= 1
         return cast(bytes | None, value)
 
     async def _write_in_order(self, key: str, operation: str, details: Details | None = None) -> bytes:
@@ -179,6 +182,7 @@ class RedisBackend:
         reads = attempt.journal.take_unsaved()
         if reads:
             arguments = (*(details or ("", "", "")), attempt.caller, encode_reads(reads))
+        attempt.steps_in_redis += 1
         try:
             reply = await state.write(
                 redis_key,
@@ -195,6 +199,8 @@ class RedisBackend:
             attempt.remove_effect()
             attempt.journal.put_back(reads)
             raise (attempt.error_for_step(failure) if isinstance(failure, Unavailable) else failure) from None
+        finally:
+            attempt.steps_in_redis -= 1
 
 
 def _earlier_result(reply: list[Any], attempt: Attempt, write: str, operation: str) -> bytes:

@@ -24,7 +24,7 @@ from ..execution.idempotency import IdempotencyKey
 from ..hosts import sdk, uncaught_outcomes
 from ..hosts.connection import LightConnection
 from ..hosts.server import HostedServer
-from ..outcomes import OUTCOME_UNKNOWN, UNAVAILABLE, Unavailable
+from ..outcomes import OUTCOME_UNKNOWN, UNAVAILABLE, OutcomeUnknown, Unavailable
 from . import jsonrpc, lifecycle, modern
 from .admission import Admission
 from .channel import Channel, current_channel
@@ -112,6 +112,11 @@ class Exchange:
             if self._channel.stream:
                 self._channel.close()
                 await self._channel.stream.abandon_and_wait()
+        except BaseException:  # such as a cancellation by the server's middleware, or of a task that the tool awaited
+            if self._channel.stream and not self._cancel_scope.cancel_called:
+                member = jsonrpc.error_member(OutcomeUnknown("the server stopped the call before it finished").error)
+                self._channel.stream.break_off(jsonrpc.response(self.request_id, member))
+            raise
         finally:
             current_attempt.reset(attempt_token)
             current_channel.reset(channel_token)
@@ -302,10 +307,14 @@ class Exchange:
         if self.request.is_modern:
             self.stop_handler()
 
-    def _hand_back(self) -> bool:
-        """Gives the call back to nginx if this worker has lost Redis and another may run it. Returns whether it did."""
+    def hand_back(self) -> bool:
         attempt = self.request.attempt
-        if self._response.has_begun or attempt.is_followed or attempt.may_be_followed_without_redis:
+        if (
+            self._response.has_begun
+            or self._channel.is_closed
+            or attempt.is_followed
+            or attempt.may_be_followed_without_redis
+        ):
             return False
         if self.stream_parts.has_redis or not (self.admission.should_hand_back(self.request) and attempt.could_move):
             return False
@@ -315,7 +324,7 @@ class Exchange:
         return True
 
     def _on_beat(self) -> None:
-        if self._hand_back():  # a heartbeat would tie the call to this replica
+        if self.hand_back():  # a heartbeat would tie the call to this replica
             return
         if self.is_unattended:
             self.admission.note_unattended(self)

@@ -1,8 +1,10 @@
 """Replayable tools that last, and one that is not replayable. Each run notes its process at the gate."""
 
 import asyncio
+import itertools
 import os
 import signal
+import time
 from pathlib import Path
 
 from mcp.server import MCPServer
@@ -77,6 +79,40 @@ async def crash(gate: Path, ctx: Context, after: float = 0) -> str:
     await asyncio.sleep(after)
     os.kill(os.getpid(), signal.SIGKILL)
     return ""
+
+
+@mcp.tool(structured_output=False)
+@replayable
+async def await_cancelled_task(gate: Path, ctx: Context) -> None:
+    start(gate)
+    await ctx.report_progress(0)
+    await wait_at(gate, 1)
+    task = asyncio.create_task(asyncio.sleep(1))
+    task.cancel()
+    await task
+
+
+@mcp.tool(structured_output=False)
+async def report_from_tasks(tasks: int, seconds: float, ctx: Context) -> str:
+    steps, deadline = itertools.count(), time.monotonic() + seconds
+
+    async def report() -> None:
+        while time.monotonic() < deadline:
+            await ctx.report_progress(next(steps))
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*(report() for _ in range(tasks)))
+    return str(next(steps))
+
+
+@mcp.tool(structured_output=False)
+async def hang_up(gate: Path, ctx: Context) -> str:
+    await ctx.report_progress(0)
+    await wait_at(gate, 1)
+    await ctx.close_sse_stream()
+    await wait_at(gate, 2)
+    note(gate, "finished")
+    return "done"
 
 
 @mcp.tool(structured_output=False)

@@ -13,14 +13,15 @@
 --          {'conflict'}            the idempotency key was first used with other arguments
 --          {'late'}                the attempt is past its deadline, or has given up
 --          {'full'}                the caller has no room for another idempotency key
---          {'exhausted'}           MAX_RUNS workers have died running the call
+--          {'deadly'}              MAX_RUNS workers have died running the call
+--          {'exhausted'}           it has been taken over MAX_TAKEOVERS times, for whatever reason
 --
 -- Includes: clock, timed_quotas
--- Constants: KEY_MS, RECORD_MS, MAX_RUNS
+-- Constants: KEY_MS, RECORD_MS, MAX_RUNS, MAX_TAKEOVERS
 local record = KEYS[1]
 local attempt, fingerprint, deadline, dead_owner, died, caller, max_keys = unpack(ARGV)
-local owner, first_fingerprint, result, lease, deaths, gave_up =
-  unpack(redis.call('HMGET', record, 'owner', 'args', 'result', 'lease', 'deaths', 'gave up ' .. attempt))
+local owner, first_fingerprint, result, lease, deaths, takeovers, gave_up =
+  unpack(redis.call('HMGET', record, 'owner', 'args', 'result', 'lease', 'deaths', 'takeovers', 'gave up ' .. attempt))
 
 if owner and first_fingerprint ~= fingerprint then return {'conflict'} end
 if result and result ~= '' then return {'done', result} end
@@ -33,14 +34,16 @@ end
 
 if owner ~= attempt then
   deaths = tonumber(deaths) or tonumber(owner and 0 or died)
-  if owner and lease ~= '0' then deaths = deaths + 1 end
-  if deaths >= MAX_RUNS then return {'exhausted'} end
+  if owner and lease ~= '0' then deaths = deaths + 1 end  -- an owner that gives up sets its lease to 0
+  if deaths >= MAX_RUNS then return {'deadly'} end
+  if tonumber(takeovers or 0) >= MAX_TAKEOVERS then return {'exhausted'} end
 end
 
 -- This comes before the quota's writes, since a full Redis refuses only a script that has not written yet.
 deadline = now + RECORD_MS
 redis.call('HSET', record, 'owner', attempt, 'args', fingerprint, 'lease', deadline)
 if owner ~= attempt and deaths > 0 then redis.call('HSET', record, 'deaths', deaths) end
+if owner and owner ~= attempt then redis.call('HINCRBY', record, 'takeovers', 1) end
 if result then redis.call('HDEL', record, 'result') end
 if max_keys and not owner and not take_quota('keys', caller, 1, tonumber(max_keys), KEY_MS) then
   redis.call('DEL', record)

@@ -25,6 +25,7 @@ if is_finished or not owner then return 'ended' end
 
 if ending == 'release' then
   redis.call('HDEL', record, 'owner', 'args')
+  redis.call('HSET', record, 'released', 1)
 elseif ending == 'abandon' then
   redis.call('HSET', record, 'lease', 0)
 else

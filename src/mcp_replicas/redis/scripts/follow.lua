@@ -10,8 +10,8 @@
 --          in execution/log.py. `detail` is the result for 'stored', and otherwise the call's owner. The events and
 --          pieces are as XRANGE gives them, and the open questions are payload, offset, payload, offset...
 --
--- Includes: clock, workers, call_log
--- Constants: PREFIX, RECORD_MS
+-- Includes: clock, workers, logs, call_log
+-- Constants: PREFIX, RECORD_MS, ENTRY_OVERHEAD
 local role, session, reader, since, after = unpack(ARGV, 2)
 local PIECES = 4  -- in one reply
 
@@ -24,12 +24,12 @@ record = record or KEYS[2]
 if role == 'resumes' and its_session ~= session then return {'silent'} end
 if role == 'leg' and has_left == 'surely' then return {'left'} end
 
-local owner, result, lease = unpack(redis.call('HMGET', record, 'owner', 'result', 'lease'))
+local owner, result, lease, is_released = unpack(redis.call('HMGET', record, 'owner', 'result', 'lease', 'released'))
 local life_ms = owner and redis.call('PTTL', presence_of(worker_of(owner))) or 0
 
 local function state_of_claim()
   if result then return result == '' and 'not kept' or 'stored' end
-  if not owner then return lease and 'released' or 'silent' end
+  if not owner then return is_released and 'released' or 'silent' end
   if lease == '0' then return 'abandoned' end
   return life_ms > 0 and now < tonumber(lease) and 'running' or 'silent'
 end
@@ -61,10 +61,14 @@ end
 
 -- While the owner writes this log, the log says how the call stands. Otherwise the claim does.
 local state, wait_ms = state_of_claim(), false
-if ending == 'result' then
+local first_start = #pieces > 0 and tonumber(string.match(pieces[1][1], '^%d+')) - #pieces[1][2][2] - ENTRY_OVERHEAD
+local needed_start = result_from and math.max(tonumber(result_from), tonumber(after))
+if state == 'stored' and result_from and needed_start < tonumber(written) and first_start ~= needed_start then
+  pieces = {}  -- the log has lost a part of the result, but the record has it all
+elseif ending == 'result' then
   state, owner = 'finished', writer
   if #pieces == 0 or pieces[#pieces][2][1] == 'result' then
-    set_rank(caller, now)
+    unpin(caller, RANK.sent)
     if redis.call('HDEL', own_record, 'writer waits') == 1 then wake(writer) end
   end
 elseif writer and writer == owner then

@@ -4,7 +4,7 @@
 -- KEYS[1]  the record that is named by the call's id
 -- KEYS[2]  the record that has the call's claim
 -- ARGV     call (its id), session (or ''), writer (the attempt's name), deadline (in ms), caller
---          delivery   'followed', 'sent' or 'unsent': see logs.lua
+--          delivery   'followed', 'sent' or 'unsent': see `LogUse` in execution/log.py
 --          progress   the highest so far, or ''
 --          kind, offset, payload   for each entry
 -- Replies  {state, has_left}   the state is 'stored', 'wait' for the reader, or 'taken over' by another attempt

@@ -18,7 +18,8 @@ from typing import NamedTuple, Protocol
 from mcp_types import RequestId
 from pydantic_core import to_json
 
-from ...execution.log import Batcher, CallLogs, Delivery, LogWriter
+from ...execution.attempt import Phase
+from ...execution.log import Batcher, CallLogs, LogUse, LogWriter
 from ...outcomes import Unavailable
 from ...redis.client import RedisClient
 from ...sessions.session import Session
@@ -27,7 +28,7 @@ from ..response import ResponseWriter, priming_event, sse_event
 from ..stamp import Ticket
 from ..timers import spawn
 
-HOLD_SECONDS = 0.2  # from the call's start
+EVENT_HOLD_SECONDS = 0.2  # from the call's start
 _HOLD_STEP = 0.025
 HELD_BYTES = 256 * 2**10
 # nginx buffers this much of a response. A larger result would keep a slow client tied to the worker that sends it.
@@ -52,6 +53,10 @@ class StreamParts(NamedTuple):
     batcher: Batcher
 
     @property
+    def is_redis_down(self) -> bool:
+        return self.redis is not None and self.redis.is_down
+
+    @property
     def has_redis(self) -> bool:
         return self.redis is not None and not self.redis.is_down
 
@@ -65,6 +70,9 @@ class StreamedCall(Protocol):
 
     def watch_connection(self) -> None:
         """Starts to look for a disconnect, if it does not yet."""
+
+    def hand_back(self) -> bool:
+        """Gives the call back to nginx if this worker has lost Redis and another may run it. Returns whether it did."""
 
     def on_client_left(self) -> None:
         """The client has closed a response that was handed over."""
@@ -82,7 +90,6 @@ class CallStream:
     def __init__(
         self, parts: StreamParts, call: StreamedCall, response: ResponseWriter, session: Session | None
     ) -> None:
-        self.is_handed_over = False
         self._parts = parts
         self._call = call
         self._attempt = call.request.attempt
@@ -92,9 +99,10 @@ class CallStream:
         self._log: LogWriter | None = None
         self._held: list[tuple[bytes, str]] = []  # each event's payload, and its id if it is a question
         # Rounded up, so that calls which arrive at about the same time share their round trips to Redis.
-        self._hold_until = math.ceil((call.arrived_at + HOLD_SECONDS) / _HOLD_STEP) * _HOLD_STEP
+        self._hold_until = math.ceil((call.arrived_at + EVENT_HOLD_SECONDS) / _HOLD_STEP) * _HOLD_STEP
         self._hold_timer: asyncio.TimerHandle | None = None
         self._beginning: asyncio.Task[None] | None = None
+        self._has_begun = False  # the beginning is over, and nothing is held any more
         self._bytes_since_yield = 0
         self._progress = -math.inf  # the latest that this attempt has reported
         self._earlier_progress = -math.inf  # the highest that earlier attempts have
@@ -123,11 +131,10 @@ class CallStream:
             await self.emit(payload)
 
     async def emit(self, payload: bytes, question: str = "") -> None:
-        if self._beginning is None:
+        """An event takes its place before any wait, so those of concurrent tasks keep their order."""
+        if not self._has_begun:
             await self._hold(payload, question)
             return
-        if not self._beginning.done():
-            await self.begin()
         if not (self._log and self._log.has_question(question)):  # an earlier attempt may have sent it
             await self._send([(payload, question)])
         await self._give_way(len(payload))
@@ -145,7 +152,7 @@ class CallStream:
             if is_early or self._attempt.dead_owner is not None:
                 return
             await self.begin()
-        if self._beginning and self._beginning.done() and not self.is_handed_over:
+        if self._has_begun and not self._attempt.is_followed and self._attempt.phase is not Phase.CANCELLED:
             await self._send([])
             await self._response.heartbeat()
         if self._log:
@@ -156,7 +163,7 @@ class CallStream:
         if self._beginning is None:
             self._attempt.may_be_followed = False
         await self.begin()
-        if self._log and self.is_handed_over:
+        if self._log and self._attempt.is_followed:
             self._log.add("close")
         else:
             await self._send([])
@@ -164,7 +171,9 @@ class CallStream:
 
     async def finish(self, status: int, body: bytes) -> None:
         """Returns once the answer is on its way to the client, or stored for it."""
-        if status in (502, 503) and not (self._response.has_begun or self.is_handed_over):  # for nginx to try again
+        if status in (502, 503) and not (
+            self._response.has_begun or self._attempt.is_followed
+        ):  # for nginx to try again
             self.abandon()
             await self._response.finish(status, body)
             return
@@ -183,6 +192,11 @@ class CallStream:
         if self._log and not is_sent:
             await self._log.until_stored()
 
+    def break_off(self, body: bytes) -> None:
+        """For a handler that its own server has stopped, with no time for an answer. It must not run again."""
+        if self._log:
+            self._log.finish(body)
+
     def abandon(self) -> None:
         """Unless there has been an answer, this tells any follower that none will come from this attempt."""
         self._held = []
@@ -197,7 +211,7 @@ class CallStream:
         if self._beginning:
             await self.begin()
         self.abandon()
-        if self._log and self.is_handed_over:
+        if self._log and self._attempt.is_followed:
             await self._log.until_stored(1)
 
     async def hand_over_if_overdue(self) -> None:
@@ -208,7 +222,7 @@ class CallStream:
     async def continue_log(self) -> None:
         """For an attempt that replaces a dead owner. It must know what the client has been sent before it starts."""
         await self.begin()
-        if not (self._log and self.is_handed_over):
+        if not (self._log and self._attempt.is_followed):
             raise Unavailable("this replica has lost Redis")
         self._earlier_progress = self._log.progress
 
@@ -225,7 +239,8 @@ class CallStream:
         self._held.append((payload, question))
         self._bytes_since_yield += len(payload)
         seconds_left = self._hold_until - monotonic()
-        if question or seconds_left <= 0 or self._bytes_since_yield > HELD_BYTES or not self._can_hand_over:
+        is_time = seconds_left <= 0 or self._bytes_since_yield > HELD_BYTES or self._beginning is not None
+        if question or is_time or not self._can_hand_over:
             await self.begin()
         elif self._hold_timer is None:
             self._hold_timer = asyncio.get_running_loop().call_later(seconds_left, self._stop_holding)
@@ -241,17 +256,26 @@ class CallStream:
         return attempt.may_be_followed and attempt.has_run and is_safe
 
     async def _begin(self) -> None:
+        await self._choose_way()
+        while self._held:  # emitted meanwhile
+            held, self._held = self._held, []
+            await self._send(held)
+        self._has_begun = True
+        if self._log:
+            self._log.flush()
+
+    async def _choose_way(self) -> None:
         held, self._held = self._held, []
         if not self._can_hand_over:
             self._attempt.may_be_followed = False
-            if self._attempt.dead_owner is None:
+            if self._attempt.dead_owner is None and not self._call.hand_back():
                 await self._send(held)
             return
         self._call.watch_connection()  # if the client has left already, no leg will come to say so
         log = self._start_log("followed")
         events = self._log_all(held)
         while not log.is_open and self._parts.has_redis:
-            await log.until_open(HOLD_SECONDS)
+            await log.until_open(EVENT_HOLD_SECONDS)
         if (log.is_open or self._attempt.may_be_followed_without_redis) and (self._response.is_open or self.is_overdue):
             await self._hand_over()
             if log.is_lost:
@@ -259,12 +283,12 @@ class CallStream:
             return
         self._attempt.may_be_followed = False
         log.delivery = "sent" if self._response.is_open else "unsent"
-        if self._attempt.dead_owner is None and self._response.accepts.sse:
+        if self._attempt.dead_owner is None and not self._call.hand_back() and self._response.accepts.sse:
             await self._response.write(self._priming() + events or b": ping\n\n")
 
     async def _hand_over(self) -> None:
         attempt, is_sse = self._attempt, self._response.accepts.sse
-        self.is_handed_over = attempt.is_followed = True
+        attempt.is_followed = True
         self._call.request.hide_disconnect()
         has_event_ids = is_sse and self._session is not None
         ticket = Ticket(
@@ -272,7 +296,7 @@ class CallStream:
         )
         await self._response.hand_over(ticket.as_header(), self._priming() if self._log else b"")
 
-    def _start_log(self, delivery: Delivery) -> LogWriter:
+    def _start_log(self, delivery: LogUse) -> LogWriter:
         self._attempt.has_log = True
         session_id = self._session.id if self._session else ""
         self._log = LogWriter(
@@ -281,7 +305,7 @@ class CallStream:
         return self._log
 
     def _lost(self) -> None:
-        if self.is_handed_over:
+        if self._attempt.is_followed:
             self._call.stop_handler()
 
     async def _send(self, events: list[tuple[bytes, str]]) -> None:
@@ -292,7 +316,7 @@ class CallStream:
             priming = self._priming()
         self._note_delivery()
         text = priming + self._log_all(events)
-        if self._log and not self.is_handed_over:
+        if self._log and not self._attempt.is_followed:
             self._log.flush()  # a client that is cut off may resume at once
         if text:
             await self._response.write(text)
@@ -326,7 +350,7 @@ class CallStream:
         if self._bytes_since_yield > YIELD_BYTES:
             self._bytes_since_yield = 0
             await asyncio.sleep(0)
-            if self._log:
+            if self._log and (self._attempt.is_followed or not self._parts.is_redis_down):
                 await self._log.until_stored()
-        elif self._log and self.is_handed_over and self._parts.batcher.add(self._log):
-            await self._log.until_stored(HOLD_SECONDS)
+        elif self._log and self._attempt.is_followed and self._parts.batcher.add(self._log):
+            await self._log.until_stored(EVENT_HOLD_SECONDS)

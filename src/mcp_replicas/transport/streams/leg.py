@@ -38,7 +38,7 @@ from .resumed import last_message
 
 # Each note takes a little of nginx's memory until the response ends, so events that come together share their notes.
 GROUP_BYTES = 16 * 2**10
-_PAUSE_SECONDS = 0.25  # before a leg ends because this worker cannot run the call, since nginx has only so many
+_PAUSE_SECONDS = 0.25  # after this worker could not run the call, since nginx has only so many legs
 _NEXT_LEG_SECONDS = 0.5  # if only a leg's connection broke, and the client is still there, the next comes by then
 
 _DONE = b'<!--# set var="done" value="1" -->'
@@ -110,10 +110,12 @@ class Leg:
                 text = self._text_of(events)
                 if any(event.kind == "close" for event in events):
                     self._parts.logs.leave(self._place, "surely")
-                    ending = Dismissed(has_left=True)
+                    ending = Dismissed(is_over=True)
                 if isinstance(ending, NoResult) and ending.allows_another_run(may_rerun=self._ticket.may_rerun):
                     await self._response.write(text)
                     text, ending = b"", await self._run_again(ending.owner)
+                if isinstance(ending, NoResult):  # its owner may be alive after all, and wait for a reader
+                    self._parts.logs.leave(self._place, "seemingly")
                 if ending:
                     await self._response.write(text + self._text_of_ending(ending), is_last=True)
                     return
@@ -147,7 +149,7 @@ class Leg:
     def _text_of_ending(self, ending: Logged | Stored | NoResult | Dismissed) -> bytes:
         """nginx itself adds the blank line that ends the last event."""
         if isinstance(ending, Dismissed):
-            return _DONE if ending.has_left else b""
+            return _DONE if ending.is_over else b""
         message = last_message(ending, self._ticket.request_id)
         if self._ticket.is_sse:
             event = self._event(message, ending.offset if isinstance(ending, Logged) else None)
@@ -167,11 +169,12 @@ class Leg:
         inner = _InnerRequest(self._body)
         spawn(inner.run(self._app, scope))
         await inner.answered.wait()
+        if not attempt.has_run or inner.status in (502, 503):
+            await asyncio.sleep(_PAUSE_SECONDS)
         if inner.is_handed_over:
             return None
         if inner.status in (502, 503):
-            await asyncio.sleep(_PAUSE_SECONDS)
-            return Dismissed(has_left=False)
+            return Dismissed(is_over=False)
         return NoResult(dead_owner, f"the worker that ran this call died, and it could not run again: {inner.error}")
 
     def _on_beat(self) -> None:

@@ -13,8 +13,8 @@
 --   left              'surely' or 'seemingly', once the client has left the call's own response
 --   reader waits, writer waits          set while that one sleeps until it is woken
 --
--- Includes: clock, workers, charges
--- Constants: PREFIX, RECORD_MS, BROADCAST_ENTRIES
+-- Includes: workers, charges, logs
+-- Constants: PREFIX, RECORD_MS, RECORD_BYTES, BROADCAST_ENTRIES
 local own_record, call_id = KEYS[1], ARGV[1]
 local events_name, result_name = 'events:' .. call_id, 'result:' .. call_id
 local questions = PREFIX .. 'questions:' .. call_id  -- the open ones by offset, kept even if the log has dropped them
@@ -26,15 +26,18 @@ local function wake(name)
   redis.call('PEXPIRE', wakes, RECORD_MS)
 end
 
-local function set_rank(caller, rank)
-  redis.call('ZADD', evictions_of('events', caller), 'XX', rank, events_name)
-  redis.call('ZADD', evictions_of('results', caller), 'XX', rank, result_name)
+-- Lets the call's logs be evicted. A followed log may have gone in beyond the limit, and then it goes at once.
+local function unpin(caller, rank)
+  for quota, name in pairs({events = events_name, results = result_name}) do
+    local _, total = held_by(quota, caller)
+    if total > RECORD_BYTES then evict(quota, name) else redis.call('ZADD', evictions_of(quota, caller), 'XX', rank, name) end
+  end
 end
 
 -- From now on the writer waits for no reader, and the log may be evicted.
 local function mark_left(writer, caller, certainty)
   local set = certainty == 'surely' and 'HSET' or 'HSETNX'
   if redis.call(set, own_record, 'left', certainty) == 0 or not writer then return end
-  set_rank(caller, now + RECORD_MS)
+  unpin(caller, RANK.unsent)
   wake(writer)
 end

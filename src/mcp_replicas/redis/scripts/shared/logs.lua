@@ -8,7 +8,7 @@
 local RANK = {
   sent = now,  -- the client has been sent all of it
   unsent = now + RECORD_MS,  -- the client may come back for it
-  followed = now + 3 * RECORD_MS,  -- the client is waiting for it, so it is never evicted
+  followed = now + 3 * RECORD_MS,  -- the client is waiting for it, so it is not evicted until it has been read
 }
 
 local function id_at(offset) return string.format('%d-0', offset) end
@@ -19,11 +19,12 @@ local function evict(quota, name)
 end
 
 -- Evicts the caller's logs, up to `rank`, until it has room for `amount`. Returns whether it has.
-local function make_room(quota, caller, amount, rank)
+-- It evicts nothing in vain, unless the amount `is_needed` and so goes in anyway.
+local function make_room(quota, caller, amount, rank, is_needed)
   while true do
     local held, total = held_by(quota, caller)
     if has_room(held, total, amount, RECORD_BYTES) then return true end
-    if not has_room(0, total - held, amount, RECORD_BYTES) then return false end
+    if not is_needed and not has_room(0, total - held, amount, RECORD_BYTES) then return false end
     local victim = redis.call('ZRANGE', evictions_of(quota, caller), '-inf', rank, 'BYSCORE', 'LIMIT', 0, 1)[1]
     if not victim then return false end
     redis.call('ZREM', evictions_of(quota, caller), victim)
@@ -48,7 +49,8 @@ end
 local function add_entries(quota, name, caller, delivery, entries)
   local log, amount = PREFIX .. name, 0
   for _, entry in ipairs(entries) do amount = amount + #entry[3] + ENTRY_OVERHEAD end
-  local had_room = make_room(quota, caller, amount + LOG_OVERHEAD, delivery == 'unsent' and RANK.unsent or RANK.sent)
+  local highest_rank = delivery == 'unsent' and RANK.unsent or RANK.sent
+  local had_room = make_room(quota, caller, amount + LOG_OVERHEAD, highest_rank, delivery == 'followed')
   if not had_room and delivery ~= 'followed' then return false end
   if redis.call('EXISTS', log) == 0 then amount = amount + LOG_OVERHEAD end
   for _, entry in ipairs(entries) do redis.call('XADD', log, id_at(entry[2]), entry[1], entry[3]) end
