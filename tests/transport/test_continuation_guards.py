@@ -242,7 +242,7 @@ def test_another_principals_idempotency_key_starts_a_call_of_its_own(connect, ga
     assert gate.count("started") == 2
 
 
-@pytest.mark.parametrize("name", ["rest", "legs", "leg", "leg?0", "done", "give_up", "", "other"])
+@pytest.mark.parametrize("name", ["rest", "legs", "leg", "leg?0", "block?a", "empty", "give_up", "", "other"])
 def test_the_locations_of_legs_cannot_be_reached_from_outside(stack, name):
     """http.client sends a path as it is given."""
     folders = ["/_replicas/", "//_replicas//", "/%5Freplicas/", "/_replicas%2F", "/./_replicas/./", "/_REPLICAS/"]

@@ -23,7 +23,7 @@ CALLS, CUTS, STEPS = 25, 3, 4
 
 
 class CuttingRelay(socketserver.ThreadingTCPServer):
-    """Cuts the body of each of the next legs after as many bytes as `lengths` says. -1 cuts its head."""
+    """Cuts the body of each of the next legs after as many bytes as `lengths` says."""
 
     daemon_threads = True
 

@@ -4,6 +4,7 @@ nginx sends the client's request again and again, each time to any worker, and j
 reads them as server-side includes (SSI), so a leg can leave notes in nginx, which the client never sees:
 
     cursor   the offset of the last event that nginx has passed on. It ends in "-cut" while nginx is inside an event.
+    block    for a JSON-only client, the name under which nginx has collected the result.
     done     set once nginx has the whole result. Until then it asks for another leg.
 
 So a leg may end at any byte, and the next one knows where to go on. Only this module writes a leg's body, and
@@ -154,10 +155,10 @@ class Leg:
         if self._ticket.is_sse:
             event = self._event(message, ending.offset if isinstance(ending, Logged) else None)
             return _note_cursor(self._offset, _CUT) + event[:-2] + _DONE
-        # Half a JSON body cannot be taken back. So nginx collects it, and sends it in the same step as it notes "done".
+        # Half a JSON body cannot be taken back. So nginx collects it, and sends it after the last leg.
         block = secrets.token_hex(8).encode()
         collected = b'<!--# block name="%b" -->%b<!--# endblock -->' % (block, _as_text(message))
-        return collected + b'<!--# include virtual="/_replicas/done" stub="%b" -->' % block
+        return collected + b'<!--# set var="block" value="%b" -->' % block + _DONE
 
     async def _run_again(self, dead_owner: bytes) -> NoResult | Dismissed | None:
         """Returns None if there is now an owner to follow."""
