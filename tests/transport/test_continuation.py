@@ -135,7 +135,7 @@ def test_a_result_that_is_cut_in_the_middle_arrives_whole(stack, connect, gate, 
 
 
 @pytest.mark.slow
-def test_a_call_that_outlasts_the_grace_moves_to_a_replica_that_started_after_it(tmp_path, gate):
+def test_a_call_that_outlasts_the_grace_moves_to_a_replica_that_started_after_it(tmp_path, gate, new_gate):
     """Natively, the nginx worker that has the response was started before that replica, and does not know it."""
     (tmp_path / "stack").mkdir()
     with running_stack(tmp_path / "stack", APP, replicas=1, workers=1, grace=1) as stack, Client(stack.url) as client:
@@ -145,6 +145,30 @@ def test_a_call_that_outlasts_the_grace_moves_to_a_replica_that_started_after_it
         gate.wait_for("started", 2)
         gate.open()
         assert rest_of(call) == [1, "1 2"]
+
+        client.start("work", new_gate().arguments)
+        switch = stack.cli("up", "--profile", "shared", check=False)  # no replica serves meanwhile
+        assert (switch.returncode, "so they are cut" in switch.stderr) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_question_that_its_client_has_left_does_not_hold_up_a_rollout(tmp_path, gate):
+    with running_stack(tmp_path, APP, "shared", replicas=1, workers=1, grace=60) as stack:
+        with Client(stack.url, LEGACY) as client:
+            next(client.initialize().start("greet", gate.arguments))
+        assert "cut" not in stack.cli("rollout").stderr
+
+
+@pytest.mark.slow
+def test_a_key_still_works_after_many_cancelled_tries(connect, gate):
+    client, key = connect(MODERN), idempotency_key()
+    for tries in range(1, 13):
+        call = client.start("work", gate.arguments, headers=key)
+        gate.wait_for("started", tries)
+        call.cut()
+        gate.wait_for("cancelled", tries)
+    gate.open()
+    assert text_of(client.call("work", gate.arguments, headers=key)) == "1 2"
 
 
 def test_a_disconnect_cancels_a_modern_call_and_nothing_runs_it_again(stack, connect, gate):

@@ -207,6 +207,7 @@ def test_progress_may_skip_steps_but_a_stream_must_show_some():
     assert not broken([twice(1, 2, STREAMING_ADD, progress=(1, 4))], 2)
     assert not broken([twice(1, 2, STREAMING_ADD, json_only=True)], 2)
     assert set(broken([twice(1, 2, STREAMING_ADD)], 2)) == {"no_progress"}
+    assert set(broken([twice(1, 2, STREAMING_ADD, progress=(1, 3))._replace(seconds=2)], 2)) == {"no_progress"}
 
 
 @pytest.mark.parametrize("wrong", [ok(2, 1, responses=2), unknown(1, responses=0)])

@@ -37,6 +37,7 @@ def faults_that_allow(tool, ending, start=11, end=12, **fields):
 
 def test_only_the_loss_of_its_worker_may_leave_the_tool_that_is_not_replayable_unknown():
     assert faults_that_allow(SEND_ORDER, UNKNOWN) == LOSE_A_WORKER
+    assert faults_that_allow(SEND_ORDER, UNKNOWN, start=23, end=24) == set()
     assert faults_that_allow(SEND_ORDER, NOT_APPLIED) == {"fill-redis"}
     assert faults_that_allow(ADD, UNKNOWN) == faults_that_allow(SLOW_ADD, UNKNOWN, seconds=5) == set()
 
@@ -57,6 +58,7 @@ def test_a_frozen_redis_may_fail_only_a_call_that_has_waited_for_its_full_time(t
     assert faults_that_allow(tool, UNKNOWN, start=11, end=20) == {"freeze-redis"}
     assert faults_that_allow(tool, UNKNOWN, start=11, end=18) == set()
     assert faults_that_allow(tool, UNKNOWN, start=15, end=24) == set()  # Redis was back after 7 s
+    assert faults_that_allow(SLOW_ADD, UNKNOWN, start=5, end=24, seconds=19) == set()  # it slept through the freeze
 
 
 def test_a_full_redis_may_refuse_writes_and_nothing_else():

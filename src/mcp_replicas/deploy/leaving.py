@@ -27,6 +27,7 @@ class LeavingReplicas:
 
     def __init__(self, runtime: Runtime) -> None:
         self.has_cut_calls = False
+        self.has_successors = True  # false if no replica will serve while these leave, so that no call can move
         self._runtime = runtime
         self._dismissed_at: dict[str, float] = {}
         self._killed: set[str] = set()
@@ -156,6 +157,14 @@ class LeavingReplicas:
         if replica.role != "replica":
             return
         reports = self._reports_of(replica)
+        moved = sum(report.moved for report in reports)
+        if moved:
+            fate = (
+                "They run again on another replica." if self.has_successors else "No replica was left, so they are cut."
+            )
+            _say(f"{replica.name} stopped {moved:,} of its replayable calls at the end of the grace. {fate}")
+            self.has_cut_calls |= not self.has_successors
+        reports = [report for report in reports if report.calls]
         cut = [report for report in reports if report.is_cut]
         lost = [report for report in reports if not report.is_cut]
         if cut:

@@ -233,6 +233,7 @@ class Stack:
     def _stop_for(self, new: Deployment) -> None:
         """Stops nginx and the replicas, and Redis too unless the new deployment can use it as it is."""
         old = self.deployment
+        self.leaving.has_successors = False
         self.leaving.dismiss(self.of("replica"))
         self.leaving.wait(note="New calls are refused until these have ended. `rollout` would go on serving.")
         self.runtime.remove(self.of("nginx"))

@@ -19,7 +19,7 @@ from .log import CallLogs, Place
 from .replay import TOO_LATE
 
 MAX_RUNS = 3  # of a call whose worker dies each time: it may be the call that kills them
-MAX_TAKEOVERS = 10  # of a call, including those after its owner has given it up
+MAX_TAKEOVERS = 10  # for one request, including those after its owner has given it up
 _CONSTANTS: Constants = {"MAX_RUNS": MAX_RUNS, "MAX_TAKEOVERS": MAX_TAKEOVERS}
 
 TAKEN_OVER = b"taken over"
@@ -91,12 +91,11 @@ class Claims:
     async def _try_to_claim(self, attempt: Attempt, dead_owner: bytes) -> list[Any]:
         is_rerun = attempt.policy.may_rerun and not attempt.fingerprint
         quota = (attempt.caller, self._max_keys) if attempt.fingerprint else ()
+        about = attempt.name, attempt.fingerprint, attempt.deadline
         died = int(is_rerun and attempt.follows_a_death)
         claim, record = self._claim_for_rerun if is_rerun else self._claim, self._records + attempt.record
         try:
-            return list(
-                await claim(record, attempt.name, attempt.fingerprint, attempt.deadline, dead_owner, died, *quota)
-            )
+            return list(await claim(record, *about, dead_owner, died, attempt.call_id, *quota))
         except BaseException as error:
             # Redis may have made the claim without our hearing of it. Releasing it makes the call look new, which
             # is wrong if it was taken over from an attempt that had run.

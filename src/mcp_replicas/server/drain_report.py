@@ -48,15 +48,16 @@ class DrainReport(BaseModel):
     grace_ends_at: float
     calls: list[CallGroup]
     is_cut: bool = False
+    moved: int = 0  # how many more it stopped, to run again on another replica
 
     @classmethod
-    def of(cls, calls: Iterable[_Call], grace_ends_at: float, *, is_cut: bool = False) -> Self:
+    def of(cls, calls: Iterable[_Call], grace_ends_at: float, *, is_cut: bool = False, moved: int = 0) -> Self:
         now = time.time()
         offset = now - time.monotonic()
         groups = _merge(
             CallGroup(name=_printable(call.name), count=1, since=call.arrived_at + offset) for call in calls
         )
-        return cls(pid=os.getpid(), at=now, grace_ends_at=grace_ends_at, calls=groups, is_cut=is_cut)
+        return cls(pid=os.getpid(), at=now, grace_ends_at=grace_ends_at, calls=groups, is_cut=is_cut, moved=moved)
 
     def log(self) -> None:
         extra = {"drain": self.model_dump()}
@@ -75,7 +76,7 @@ class _LogLine(BaseModel):
 
 
 def unfinished_in(log: str, since: float) -> list[DrainReport]:
-    """The last report of each worker, if that lists any call and was made after `since`."""
+    """The last report of each worker, if that has any call and was made after `since`."""
     last: dict[int, DrainReport] = {}
     for line in log.splitlines():
         if '"drain"' in line:
@@ -83,7 +84,7 @@ def unfinished_in(log: str, since: float) -> list[DrainReport]:
                 # A tool may have printed something without ending its line.
                 report = _LogLine.model_validate_json(line[max(line.rfind('{"level"'), 0) :]).drain
                 last[report.pid] = report
-    return [report for report in last.values() if report.calls and report.at >= since]
+    return [report for report in last.values() if (report.calls or report.moved) and report.at >= since]
 
 
 def describe(reports: Sequence[DrainReport], now: float) -> str:

@@ -48,7 +48,8 @@ class _Drain:
                 return 0
             self.report_running_calls()
             await asyncio.wait([draining], timeout=_CHECK_SECONDS)
-        self._report(draining.result(), is_cut=True)
+        cut, moved = draining.result()
+        self._report(cut, is_cut=True, moved=moved)
         return 0 if self.is_quick else self._began_at + self._grace - time.monotonic()
 
     def report_running_calls(self) -> None:
@@ -56,9 +57,9 @@ class _Drain:
         if calls != self._reported or time.monotonic() > self._reported_at + _REPEAT_SECONDS:
             self._report(calls)
 
-    def _report(self, calls: Sequence[RunningCall], *, is_cut: bool = False) -> None:
-        if calls or self._reported:
-            DrainReport.of(calls, self._grace_ends_at, is_cut=is_cut).log()
+    def _report(self, calls: Sequence[RunningCall], *, is_cut: bool = False, moved: Sequence[RunningCall] = ()) -> None:
+        if calls or moved or self._reported:
+            DrainReport.of(calls, self._grace_ends_at, is_cut=is_cut, moved=len(moved)).log()
         self._reported, self._reported_at = calls, time.monotonic()
 
 

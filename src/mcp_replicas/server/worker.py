@@ -30,7 +30,7 @@ from ..settings import Settings
 from ..state import current
 from ..state.backend import Backend
 from ..state.redis import RedisBackend, RedisState
-from ..transport.admission import Admission, RunningCall
+from ..transport.admission import Admission, Leftovers, RunningCall
 from ..transport.endpoint import Endpoint
 from ..transport.session_manager import SessionManager
 from ..transport.stamp import StampReader
@@ -129,8 +129,7 @@ class Worker:
     def running_calls(self) -> list[RunningCall]:
         return list(self._admission.calls)
 
-    async def drain(self) -> list[RunningCall]:
-        """Returns the calls that were cut, because they outlasted the grace and could not move."""
+    async def drain(self) -> Leftovers:
         return await self._admission.drain(
             has_sessions_in_memory=bool(self.memory_sessions and self.memory_sessions.count)
         )

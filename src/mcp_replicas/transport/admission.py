@@ -6,7 +6,7 @@ To *hand back* a request is to decline it so that nginx gives it to another repl
 
 import asyncio
 from time import monotonic
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from mcp.shared.exceptions import MCPError
 from mcp_types import RequestId
@@ -23,6 +23,7 @@ from .request import HttpRequest
 # A leaving worker serves the sessions in its memory until they have been quiet for this long.
 QUIET_SECONDS = 2.0
 MOST_SESSION_SECONDS = 30.0  # or for this long, if they never are
+UNATTENDED_SECONDS = 30.0  # how long it waits for a client that has left a question open
 # It also stays for a moment after a followed call, since it may be the only replica that is left to serve a leg.
 _LAST_LEG_SECONDS = 1.0
 
@@ -63,6 +64,13 @@ class RunningCall(Protocol):
         """Stops the handler for another worker to run it again, if that is possible. Returns whether it was."""
 
 
+class Leftovers(NamedTuple):
+    """These are the calls that outlasted the grace. Those that `moved` run again if there is another replica."""
+
+    cut: list[RunningCall]
+    moved: list[RunningCall]
+
+
 def try_later(attempt: Attempt, status: int, cause: str, seconds: int = 1) -> Refusal:
     return Refusal(status, attempt.verdict_on(Unavailable(cause)).error, headers=[(b"retry-after", b"%d" % seconds)])
 
@@ -85,7 +93,7 @@ class Admission:
         self._redis = redis
         self.has_rate_limit = settings.rate_limit is not None
         self._take_token = redis.script("rate_limit") if redis and self.has_rate_limit else None
-        self._unattended: dict[RunningCall, None] = {}  # oldest first
+        self._unattended: dict[RunningCall, float] = {}  # since when, oldest first
         self._quiet_at = 0.0
         self._sessions_end_at = 0.0
 
@@ -113,8 +121,11 @@ class Admission:
             raise try_later(attempt, 429, "too many responses are being followed (MCP_REPLICAS_MAX_STREAMS)")
         self.legs.add(leg)
 
-    def note_unattended(self, call: RunningCall) -> None:
-        self._unattended[call] = None
+    def note_attendance(self, call: RunningCall) -> None:
+        if call.is_unattended:
+            self._unattended.setdefault(call, monotonic())
+        else:
+            self._unattended.pop(call, None)
 
     def _evict_unattended_call(self, caller: str) -> bool:
         """A caller that has calls running may only take the place of one of its own."""
@@ -152,11 +163,8 @@ class Admission:
             return False
         return stamp.may_hand_back(request.attempt, request.headers) and not request.is_pinned
 
-    async def drain(self, *, has_sessions_in_memory: bool) -> list[RunningCall]:
-        """Ends streams at once. Calls, and sessions in memory that are in use, get until the end of the grace.
-
-        Returns the calls that it then had to cut.
-        """
+    async def drain(self, *, has_sessions_in_memory: bool) -> Leftovers:
+        """Ends streams at once. Calls, and sessions in memory that are in use, get until the end of the grace."""
         self.is_draining = True
         for stream in tuple(self.streams):
             stream.end()
@@ -165,16 +173,20 @@ class Admission:
             self._quiet_at = monotonic() + QUIET_SECONDS
         await self._wait_for_calls(self._settings.grace)
         self._sessions_end_at = self._quiet_at = 0
-        cut = [call for call in tuple(self.calls) if not call.move()]
+        moved = [call for call in self.calls if call.move()]
+        cut = [call for call in self.calls if call not in moved]
         for call in cut:
             call.cancel(OutcomeUnknown("the replica shut down before the call finished (MCP_REPLICAS_GRACE)"))
         await self._wait_for_calls(2 * _LAST_LEG_SECONDS)  # this worker's legs may be the only way for those answers
         self._has_drained = True
         for leg in tuple(self.legs):
             leg.end()
-        return cut
+        return Leftovers(cut, moved)
 
     async def _wait_for_calls(self, seconds: float) -> None:
         deadline = monotonic() + seconds
         while (self.calls or monotonic() < self._quiet_at) and monotonic() < deadline:
+            for call, since in tuple(self._unattended.items()):
+                if call.is_unattended and monotonic() > since + UNATTENDED_SECONDS:
+                    call.cancel(OutcomeUnknown("the call's question went unanswered, and its replica is shutting down"))
             await asyncio.sleep(0.05)

@@ -326,8 +326,7 @@ class Exchange:
     def _on_beat(self) -> None:
         if self.hand_back():  # a heartbeat would tie the call to this replica
             return
-        if self.is_unattended:
-            self.admission.note_unattended(self)
+        self.admission.note_attendance(self)
         spawn(self._channel.heartbeat())
         if self._channel.session and (self._session_check is None or self._session_check.done()):
             self._session_check = spawn(self._check_session(self._channel.session.id))

@@ -176,7 +176,7 @@ class Leg:
             return None
         if inner.status in (502, 503):
             return Dismissed(is_over=False)
-        return NoResult(dead_owner, f"the worker that ran this call died, and it could not run again: {inner.error}")
+        return NoResult(dead_owner, f"this call was interrupted, and could not run again: {inner.error}")
 
     def _on_beat(self) -> None:
         self._was_overdue, self._beat_at = self._is_overdue(), time()

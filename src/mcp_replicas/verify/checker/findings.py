@@ -27,7 +27,10 @@ RULES = {
     "applied": ("no call that failed had an effect", "calls that were said not to be applied, but were: {:,}"),
     "ran_twice": ("no tool that is not replayable ran twice", "calls that are not replayable and ran twice: {:,}"),
     "progress": ("progress always rose", "calls whose progress did not rise: {:,}"),
-    "no_progress": ("each streaming call showed progress", "streaming calls that showed no progress: {:,}"),
+    "no_progress": (
+        "each streaming call showed its last step",
+        "streaming calls that did not show their last step: {:,}",
+    ),
     "responses": ("each request got one response", "requests that got no response, or several: {:,}"),
     "cut": ("no body was cut", "calls whose body was cut: {:,}"),
     "lost_session": ("no session was lost", "sessions lost: {:,}"),

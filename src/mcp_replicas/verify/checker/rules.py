@@ -239,7 +239,9 @@ def progress_findings(calls: Sequence[Call], words: Words) -> list[Finding]:
     if not streams:
         return []
     setbacks = [(call, step) for call in streams if (step := first_setback(call.progress))]
-    silent = [call for call in streams if call.outcome == "ok" and not call.progress]
+    # The tool reports two steps a second. A cut may lose some, but never the last.
+    finished = [call for call in streams if call.outcome == "ok"]
+    silent = [call for call in finished if not call.progress or call.progress[-1] < call.seconds * 2]
     return [
         find("progress", setbacks, lambda setback: f"{words.with_client(setback[0])} reported {setback[1]}"),
         find("no_progress", silent, words.with_client),

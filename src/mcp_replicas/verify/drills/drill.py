@@ -71,6 +71,8 @@ def main(stack: Stack, names: Sequence[str], *, users: int, slow_users: int, lon
     total = sum(result.figures.calls for result in results)
     held = f"{len(results) - failed} of {len(results)} drills held"
     print(f"\n{'FAIL' if failed else 'PASS'}: {held}, {total:,} calls, {long_calls:,} of them long and replayable.")
+    if slow_users and not long_calls:
+        print("Long calls were not drilled: this server lacks the slow tools of the example counter.")
     print(f"Report: {page} (and {data.suffix})")
     return 1 if failed else 0
 

@@ -244,8 +244,8 @@ def _fill_redis(stack: Stack, mark: AddMark) -> None:
         raise SetupError(f"{primary.name} does not say what its maxmemory is")
     errors = _out_of_memory_errors(stack, primary)
     try:
-        _set_maxmemory(stack, primary, "1")
         mark("Redis is full")
+        _set_maxmemory(stack, primary, "1")
         time.sleep(stack.deployment.settings.redis_timeout + 2)
         mark("room again")
     finally:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ...outcomes import OUTCOME_UNKNOWN, UNAVAILABLE
 from ..checker.history import CONFIRMED_ADD, DOUBLE_ADDS, PLACE_ORDER, READ, READ_ORDER, SEND_ORDER, Call
 
+_ONSET_SECONDS = 1  # a fault takes hold within this time of its start, and a call's first write comes as soon
+
 
 class Outage(NamedTuple):
     """An outage lasts from the start of a fault until the stack is ready again."""
@@ -36,7 +38,7 @@ def any_call(call: Call, outage: Outage) -> bool:
 
 def calls_that_are_not_replayable(call: Call, outage: Outage) -> bool:
     """For a worker that dies, freezes or is cut off."""
-    return was_not_replayed(call)
+    return was_not_replayed(call) and call.start <= outage.undone
 
 
 def calls_that_gave_up_on_redis(call: Call, outage: Outage) -> bool:
@@ -47,7 +49,8 @@ def calls_that_gave_up_on_redis(call: Call, outage: Outage) -> bool:
     """
     waited = min(call.end, outage.undone) - max(call.start, outage.began)
     is_explained = call.code in (OUTCOME_UNKNOWN, UNAVAILABLE) or _asks_on_its_stream(call)
-    return is_explained and waited >= outage.redis_timeout
+    sleeps_through_it = call.start < outage.began - _ONSET_SECONDS and call.start + call.seconds > outage.undone
+    return is_explained and not sleeps_through_it and waited >= outage.redis_timeout
 
 
 def refused_writes(call: Call, outage: Outage) -> bool:
@@ -57,7 +60,7 @@ def refused_writes(call: Call, outage: Outage) -> bool:
     if call.code == UNAVAILABLE or _asks_on_its_stream(call):
         return True
     # A slow call that sleeps through the whole outage has no write to be refused.
-    spans_its_start = call.start < outage.began and call.start + call.seconds < outage.undone
+    spans_its_start = call.start < outage.began + _ONSET_SECONDS and call.start + call.seconds < outage.undone
     return call.code == OUTCOME_UNKNOWN and call.tool in (PLACE_ORDER, SEND_ORDER, *DOUBLE_ADDS) and spans_its_start
 
 
