@@ -31,6 +31,11 @@ servers() {
 servers "max_fails=1 fail_timeout=2s" >site/replicas.conf
 servers "max_fails=0" >site/every_replica.conf
 
+# This file goes when the replicas change, which tells an nginx worker from before a reload that its list is outdated.
+current=site/current-$(cksum <site/replicas.conf | cut -d ' ' -f 1)
+touch "$current"
+find site -name 'current-*' ! -path "$current" -delete
+
 # If root starts nginx, its workers would by default run as nobody, who cannot read this folder.
 if [ "$(id -u)" = 0 ]; then echo "user root;"; fi >site/main.conf
 
@@ -51,6 +56,7 @@ nameserver() {
 
 {
   echo "map \"\" \$proxy_secret { default \"$secret\"; }"
+  echo "map \"\" \$current_file { default $current; }"
   echo "proxy_read_timeout ${REPLICA_TIMEOUT}s; proxy_send_timeout ${REPLICA_TIMEOUT}s;"
   if grep -q resolve site/replicas.conf; then
     echo "resolver $(nameserver) valid=1s ipv6=off;"  # so a new replica is found within a second

@@ -69,6 +69,8 @@ class Attempt:
     is_journaled: bool = False  # a later attempt may run the handler again, so this one's reads are recorded
     replay: Replay | None = None  # set if this is that later attempt
     name: str = ""  # `<worker>.<number>`, from the time that it may own the call
+    has_claimed: bool = False  # it has asked for the claim itself, and so ends it too
+    slot: slice | None = None  # its place among the worker's unclaimed calls
     has_run: bool = False  # it has started the handler
     steps_in_redis: int = 0  # its reads and writes that Redis has not answered yet
     has_log: bool = False  # it writes the call's log, and so has claimed the call

@@ -40,8 +40,11 @@ class Executor:
         try:
             return await self._run(attempt, handler, key)
         finally:
-            attempt.finish()
-            self._renewed_at.pop(attempt, None)
+            self._end(attempt)
+
+    def _end(self, attempt: Attempt) -> None:
+        attempt.finish()
+        self._renewed_at.pop(attempt, None)
 
     def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Awaitable[Outcome]:
         if key:
@@ -87,7 +90,20 @@ class RedisExecutor(Executor):
     def _run(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Awaitable[Outcome]:
         if key or (attempt.is_from_balancer and self._needs_claim(attempt)):
             return self._run_claimed(attempt, handler, key)
-        return self._run_unclaimed(attempt, handler)
+        if attempt.is_from_balancer and attempt.policy.is_leased and not attempt.was_tried:
+            attempt.name, attempt.slot = self._unclaimed.add(attempt.call_id)
+        else:
+            attempt.name = next(self._names)
+        return self._run_handler(attempt, handler)
+
+    def _end(self, attempt: Attempt) -> None:
+        super()._end(attempt)
+        if attempt.slot:
+            self._unclaimed.remove(attempt.slot)
+        # An unclaimed call may have been claimed by its log, or by the master. A followed log ends that claim itself.
+        may_have_claim = attempt.has_log or (attempt.slot and attempt.phase is Phase.CANCELLED)
+        if may_have_claim and not attempt.has_claimed and not attempt.is_followed:
+            self._claims.abandon(attempt)
 
     def _needs_claim(self, attempt: Attempt) -> bool:
         """A call that may run again needs one only where another attempt may be running it too."""
@@ -100,22 +116,9 @@ class RedisExecutor(Executor):
         is_possible = now * 1000 < attempt.deadline and (policy.has_effects or self._redis.fault is None)
         return policy.is_leased and (is_possible or (attempt.was_tried and policy.has_effects))
 
-    async def _run_unclaimed(self, attempt: Attempt, handler: Handler) -> Outcome:
-        is_listed = attempt.is_from_balancer and attempt.policy.is_leased and not attempt.was_tried
-        attempt.name = self._unclaimed.name_of(attempt.call_id) if is_listed else next(self._names)
-        slot = self._unclaimed.add(attempt.call_id) if is_listed else None
-        try:
-            return await self._run_handler(attempt, handler)
-        finally:
-            if slot:
-                self._unclaimed.remove(slot)
-            # Its log has claimed the call, or the master may have. A followed log says itself how the call has ended.
-            if not attempt.is_followed and (attempt.has_log or (slot and attempt.phase is Phase.CANCELLED)):
-                self._claims.abandon(attempt)
-
     async def _run_claimed(self, attempt: Attempt, handler: Handler, key: IdempotencyKey | None) -> Outcome:
         claims = self._claims
-        attempt.name = next(self._names)
+        attempt.name, attempt.has_claimed = next(self._names), True
         if key:
             attempt.record, attempt.fingerprint = await claims.find_record(key)
         stored = await claims.claim(attempt)

@@ -24,13 +24,12 @@ class UnclaimedCalls:
         """The attempt's name, which the master must be able to tell too."""
         return f"{self.worker}.{call_id}"
 
-    def add(self, call_id: str) -> slice | None:
-        """Returns the slot to give to `remove`, or None if `capacity` calls are listed already."""
-        if not self._free:
-            return None
-        slot = self._free.pop()
-        self._memory[slot] = call_id.encode().ljust(_SLOT_BYTES)
-        return slot
+    def add(self, call_id: str) -> tuple[str, slice | None]:
+        """Returns the attempt's name, and the slot to give to `remove`. There is none beyond `capacity` calls."""
+        slot = self._free.pop() if self._free else None
+        if slot:
+            self._memory[slot] = call_id.encode().ljust(_SLOT_BYTES)
+        return self.name_of(call_id), slot
 
     def remove(self, slot: slice) -> None:
         self._memory[slot] = _EMPTY

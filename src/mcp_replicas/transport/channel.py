@@ -51,6 +51,7 @@ class Channel:
         self.open_server_requests = 0
         self.stream: CallStream | None = None
         self._new_stream = new_stream
+        self.is_closed = new_stream is None
         self._attempt = request.attempt
         self._no_session = _MODERN_OUTBOUND if request.is_modern else _SESSIONLESS_OUTBOUND
         self._params = message.params if message else None
@@ -78,10 +79,6 @@ class Channel:
         if self.session is None or self.session.connection is None:
             await connection.close()
 
-    @property
-    def is_closed(self) -> bool:
-        return self._new_stream is None
-
     def open_stream(self) -> CallStream:
         if self.stream is None:
             assert self._new_stream is not None
@@ -89,6 +86,7 @@ class Channel:
         return self.stream
 
     def close(self) -> None:
+        self.is_closed = True
         # These refer back to the channel, and would leave the whole request to the garbage collector.
         self._new_stream = None
         self.message_metadata.close_sse_stream = self.message_metadata.close_standalone_sse_stream = None

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import functools
 import logging
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from time import monotonic, time
+from typing import Any
 
 import anyio
 from mcp.server.runner import ServerRunner
@@ -128,16 +130,16 @@ class Exchange:
         """A call that failed for lack of Redis needs Redis for its answer too, and by then it may as well run again."""
         return outcome.kind in ("unknown", "unavailable") and self._can_move and not self.stream_parts.has_redis
 
-    async def _answer(self, status: int, member: bytes) -> None:
+    def _answer(self, status: int, member: bytes) -> Coroutine[Any, Any, None]:
         """The first answer counts."""
         channel = self._channel
         if channel.is_closed:
-            return
+            return asyncio.sleep(0)
         body = jsonrpc.response(self.request_id, member)
         is_quick = len(body) <= LARGEST_DIRECT_RESULT and time() < self.born_at + self.stream_parts.overdue_seconds
         stream = channel.stream if is_quick else channel.open_stream()
         channel.close()
-        await (stream or self._response).finish(status, body)
+        return (stream or self._response).finish(status, body)
 
     def _new_stream(self) -> CallStream:
         return CallStream(self.stream_parts, self, self._response, self._channel.session)
