@@ -172,7 +172,8 @@ def test_processes_that_outlive_supervisord_are_stopped_but_not_by_a_copy_of_the
     try:
         supervisord.kill()
         copy = tmp_path_factory.mktemp("copy")
-        RunningStack(shutil.copytree(stack.folder, copy, dirs_exist_ok=True)).cli("down")
+        shutil.copytree(stack.folder, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.sock"))
+        RunningStack(copy).cli("down")
         assert all(map(is_alive, orphans))
         stack.cli(command)
         eventually(lambda: not any(map(is_alive, orphans)), 5)

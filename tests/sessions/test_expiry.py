@@ -59,8 +59,8 @@ def test_rounds_of_abandoned_sessions_and_aborted_calls_leave_nothing_behind(sta
     def remains_of_a_round():
         list(pool.map(abandon_sessions, [stack.port] * 8, [250] * 8))
         legacy, gate = connect(), new_gate()
+        list(pool.map(lambda _: modern.hold(gate).cut(), range(100)))
         for _ in range(100):
-            modern.hold(gate).cut()
             legacy.start("ask", {"method": "elicitation/create"}).cut()  # waits for an answer that never comes
         gate.wait_for("cancelled", 100)
         eventually(lambda: metric(stack, "running_calls") > 0)  # gauges lag, and may still show the last round's 0

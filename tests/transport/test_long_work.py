@@ -47,7 +47,7 @@ def wait_until_steady(measure):
 @in_both_eras
 def test_each_progress_event_arrives_before_the_next_is_made_although_gzip_is_accepted(client, gate):
     call = client.hold(gate, steps=3, headers={"accept-encoding": "gzip"})
-    assert "content-encoding" not in call.response.headers
+    assert call.response.headers["content-encoding"] == "identity"
     for step in (1, 2, 3):
         with promptly():
             gate.open(step)
@@ -115,10 +115,10 @@ def test_listeners_that_fall_behind_are_made_to_refetch_instead_of_queued_for(co
 
 
 # After the tests of growth, which the memory that this one frees would hide.
-def test_300_calls_and_200_streams_share_a_handful_of_redis_connections(stack, connect, gate):
+def test_300_calls_and_200_streams_share_a_handful_of_redis_connections(stack, connect, gate, pool):
     clients = [connect(version) for version in (MODERN, LEGACY) for _ in range(100)]
     streams = [client.watch(URI) for client in clients]
-    calls = [clients[number % 200].hold(gate) for number in range(300)]
+    calls = list(pool.map(lambda number: clients[number % 200].hold(gate), range(300)))
     gate.open()
     clients[0].announce(URI)
     connections = len(stack.redis("CLIENT", "LIST").splitlines()) - 1

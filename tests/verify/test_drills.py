@@ -9,7 +9,6 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx2
 import psutil
 import pytest
 
@@ -143,17 +142,13 @@ def test_an_interrupted_drill_leaves_the_stack_as_it_was(tmp_path, runtime):
 def test_a_tool_with_outside_effects_that_is_killed_again_and_again_never_runs_twice(tmp_path):
     (tmp_path / "server.py").write_text(APPENDING)
     (lines := tmp_path / "lines").touch()
-    numbers, answers, cut, stop = itertools.count(), {}, set(), threading.Event()
+    numbers, answers, stop = itertools.count(), {}, threading.Event()
 
     def keep_calling():
         with Caller(stack.url) as caller:
             while not stop.is_set():
                 line = str(next(numbers))
-                try:
-                    answers[line] = caller.call("append", {"line": line})
-                except httpx2.RemoteProtocolError:
-                    # A retry that waits for a dead owner sends heartbeats, and then its own worker may be killed.
-                    cut.add(line)
+                answers[line] = caller.call("append", {"line": line})
 
     def written():
         return [line.split() for line in lines.read_text().splitlines()]
@@ -175,5 +170,5 @@ def test_a_tool_with_outside_effects_that_is_killed_again_and_again_never_runs_t
     assert set(runs.values()) == {1}
     unknown = [line for line, answer in answers.items() if "error" in answer]
     assert {answers[line]["error"]["data"]["outcome"] for line in unknown} == {"unknown"}
-    assert sum(runs[line] for line in {*unknown, *cut}) >= 5  # the kills did land in the middle of calls
+    assert sum(runs[line] for line in unknown) >= 5  # the kills did land in the middle of calls
     assert all(runs[line] == 1 for line in answers.keys() - unknown)

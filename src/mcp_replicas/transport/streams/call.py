@@ -171,9 +171,8 @@ class CallStream:
 
     async def finish(self, status: int, body: bytes) -> None:
         """Returns once the answer is on its way to the client, or stored for it."""
-        if status in (502, 503) and not (
-            self._response.has_begun or self._attempt.is_followed
-        ):  # for nginx to try again
+        is_unsent = not (self._response.has_begun or self._attempt.is_followed)
+        if status in (502, 503) and is_unsent:  # for nginx to try again
             self.abandon()
             await self._response.finish(status, body)
             return
