@@ -1,6 +1,7 @@
 """Stands between a replica and Redis, and loses replies to commands that Redis has run."""
 
 import contextlib
+import re
 import select
 import socket
 import socketserver
@@ -26,8 +27,8 @@ class LossyProxy(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def lose(self, marker, pattern):
-        """For each batch of commands that holds `marker`, the next of `pattern` says whether its reply is lost."""
-        self._marker, self._pattern, self.lost = marker.encode(), iter(pattern), 0
+        """For each batch of commands that matches the regex `marker`, the next of `pattern` says if its reply is lost."""
+        self._marker, self._pattern, self.lost = re.compile(marker.encode()), iter(pattern), 0
 
     @contextlib.contextmanager
     def silent(self):
@@ -50,5 +51,6 @@ class LossyProxy(socketserver.ThreadingTCPServer):
                     if source is redis and is_doomed:
                         self.lost += 1
                         return
-                    is_doomed = is_doomed or (source is replica and self._marker in data and next(self._pattern, False))
+                    if source is replica and not is_doomed and self._marker.search(data):
+                        is_doomed = next(self._pattern, False)
                     (redis if source is replica else replica).sendall(data)

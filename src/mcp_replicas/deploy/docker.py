@@ -21,7 +21,7 @@ from .runtime import Role, Runtime, StackProcess
 _PORTS: dict[Role, int] = {"replica": 8000, "trial": 8000, "redis": 6379, "sentinel": 26379}
 _FREEZING: dict[int, list[str]] = {signal.SIGSTOP: ["pause"], signal.SIGCONT: ["unpause"]}
 _ENGINE_SECONDS = 20  # a busy engine must not be taken for a missing one
-_TEST_NGINX = "sh /etc/mcp-replicas/start.sh write && nginx -t -e stderr -p /tmp/nginx/ -c nginx.conf"
+_TEST_NGINX = "sh /etc/mcp-replicas/start.sh write && cd /tmp/nginx && nginx -t -e stderr -p /tmp/nginx/ -c nginx.conf"
 # The replica's image has neither ps nor curl.
 _WORKERS = 'grep -ls "^PPid:\\s*1$" /proc/[0-9]*/status | cut -d/ -f3'
 _GET = 'exec 3<>/dev/tcp/127.0.0.1/$0 && printf "GET $1 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'

@@ -92,7 +92,7 @@ class NativeRuntime(Runtime):
             env = without_settings() | self._nginx_environment() | own
             run(["sh", self._nginx_script, "write"], "Could not write nginx's config", env=env)
             test = [str(programs.find("nginx")), "-t", "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf"]
-            run(test, "nginx cannot start")
+            run(test, "nginx cannot start", cwd=Path(folder))
 
     def start_trial(self) -> None:
         self._start_replica("trial")

@@ -12,6 +12,8 @@ from typing import Any, cast
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn_worker import UvicornWorker
 
+from ..transport.stamp import TICKET_HEADER
+
 _MAX_JOINED_BYTES = 2**16
 # After the app has drained, uvicorn waits this long at the least for its connections. The two below must fit in it.
 _CLOSE_SECONDS = 2
@@ -44,9 +46,14 @@ class _JoiningTransport:
                 self._transport.writelines((head, data))
         elif data[:10] == b"HTTP/1.1 2":
             self._head = data
-            self._call_soon(self._flush)
+            self._call_soon(self._flush_unless_body_is_due)
         else:
             self._transport.write(data)
+
+    def _flush_unless_body_is_due(self) -> None:
+        """Middleware may pass the body on some turns of the loop later. That of a hand-over is sure to come."""
+        if self._head and TICKET_HEADER not in self._head:
+            self._flush()
 
     def _flush(self) -> None:
         if self._head and not self._transport.is_closing():

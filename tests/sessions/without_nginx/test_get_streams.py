@@ -64,8 +64,8 @@ def test_a_resent_attach_still_finds_where_the_last_stream_ended(replicas, conne
     witness = connect().watch(URIS[0], url=b)
     client.announce(URIS[0])
     assert witness.take(1) == [URIS[0]]
-    # The first command from B that names this session and its GET stream is the one that attaches the reader.
-    replicas.proxy.lose(f"{client.session}\r\n$1\r\ng\r\n", [True])
+    # The first command from B that names this session and a reader is the one that attaches the reader.
+    replicas.proxy.lose(rf"{client.session}\r\n\$\d+\r\n[0-9a-f]{{16}}\.", [True])
     stream = client.get(url=b)
     client.value("announce_tools")
     assert stream.take(2) == [URIS[0], TOOLS_CHANGED]
