@@ -27,7 +27,7 @@ class LossyProxy(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def lose(self, marker, pattern):
-        """For each batch of commands that matches the regex `marker`, the next of `pattern` says if its reply is lost."""
+        """For each batch of commands that matches the regex `marker`, `pattern` says if its reply is lost."""
         self._marker, self._pattern, self.lost = re.compile(marker.encode()), iter(pattern), 0
 
     @contextlib.contextmanager
