@@ -139,6 +139,7 @@ def test_an_interrupted_drill_leaves_the_stack_as_it_was(tmp_path, runtime):
         assert "PASS" in stack.cli("loadtest", "--duration", "1s", "--users", 6).stdout
 
 
+@pytest.mark.slow
 def test_a_tool_with_outside_effects_that_is_killed_again_and_again_never_runs_twice(tmp_path):
     (tmp_path / "server.py").write_text(APPENDING)
     (lines := tmp_path / "lines").touch()
