@@ -13,7 +13,9 @@ from pathlib import Path
 import httpx2
 
 from mcp_replicas.deploy.ports import free_port
+from mcp_replicas.deploy.programs import find
 from tests.support.caller import LEGACY, Caller
+from tests.support.docs import ROOT
 from tests.support.processes import Process, Replica, eventually, variables
 
 SERVERS = Path(__file__).with_name("servers")
@@ -35,6 +37,23 @@ class Uvicorn(Process):
     def is_ready(self):
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
             return True
+
+
+class Nginx(Process):
+    """The bundled nginx, in front of the replicas that `behind_nginx` has made in the same folder."""
+
+    is_ready = Replica.is_ready
+
+    def __init__(self, folder, ports):
+        self.base = f"http://127.0.0.1:{free_port()}"
+        env = {
+            "NGINX_BINARY": str(find("nginx")),
+            "RUN_DIR": str(folder / "nginx"),
+            "LISTEN": self.base.removeprefix("http://"),
+            "UPSTREAM": " ".join(f"127.0.0.1:{port}" for port in ports),
+            "PROXY_SECRET_FILE": str(folder / "proxy-secret"),
+        }
+        super().__init__(["sh", ROOT / "nginx/start.sh"], folder / "nginx.log", env)
 
 
 def at_once(*jobs):

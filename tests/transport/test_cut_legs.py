@@ -10,14 +10,10 @@ import threading
 
 import pytest
 
-from mcp_replicas.deploy import programs
-from mcp_replicas.deploy.ports import free_port
 from tests.support.caller import LEGACY, MODERN
-from tests.support.docs import ROOT
 from tests.support.field_helpers import Client, Gate
 from tests.support.lasting import APP, begin, text_of
-from tests.support.processes import Process, eventually
-from tests.support.rig import behind_nginx
+from tests.support.rig import Nginx, behind_nginx
 
 CALLS, CUTS, STEPS = 25, 3, 4
 
@@ -63,24 +59,10 @@ def relay(tmp_path_factory, redis):
         CuttingRelay(replica.port) as relay,
     ):
         threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
-        port = free_port()
-        relay.url = f"http://127.0.0.1:{port}/mcp"
-        env = {
-            "UPSTREAM": f"127.0.0.1:{relay.server_address[1]}",
-            "PROXY_SECRET_FILE": str(folder / "proxy-secret"),
-            "LISTEN": f"127.0.0.1:{port}",
-            "RUN_DIR": str(folder / "nginx"),
-            "NGINX_BINARY": str(programs.find("nginx")),
-        }
-        with Process(["sh", ROOT / "nginx/start.sh"], folder / "nginx.log", env):
-            eventually(lambda: is_listening(port))
+        with Nginx(folder, [relay.server_address[1]]) as nginx:
+            relay.url = f"{nginx.base}/mcp"
             yield relay
         relay.shutdown()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.mark.slow

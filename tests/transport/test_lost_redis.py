@@ -3,14 +3,13 @@
 import pytest
 
 from mcp_replicas.deploy.ports import free_port
-from mcp_replicas.deploy.programs import find
 from tests.support.caller import Caller
-from tests.support.docs import ROOT
 from tests.support.lossy_proxy import LossyProxy
-from tests.support.processes import Process, Replica, eventually
+from tests.support.processes import eventually
 from tests.support.rig import (
     NOT_APPLIED,
     SERVERS,
+    Nginx,
     at_once,
     behind_nginx,
     count,
@@ -23,21 +22,6 @@ from tests.support.rig import (
     steps,
     together,
 )
-
-
-class Nginx(Process):
-    is_ready = Replica.is_ready
-
-    def __init__(self, folder, replicas):
-        self.base = f"http://127.0.0.1:{free_port()}"
-        env = {
-            "NGINX_BINARY": str(find("nginx")),
-            "RUN_DIR": str(folder / "nginx"),
-            "LISTEN": self.base.removeprefix("http://"),
-            "UPSTREAM": " ".join(f"127.0.0.1:{replica.port}" for replica in replicas),
-            "PROXY_SECRET_FILE": str(folder / "proxy-secret"),
-        }
-        super().__init__(["sh", ROOT / "nginx/start.sh"], folder / "nginx.log", env)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +38,7 @@ def replicas(folder, proxies):
 
 @pytest.fixture(scope="module")
 def nginx(folder, replicas):
-    with Nginx(folder, replicas) as nginx:
+    with Nginx(folder, [replica.port for replica in replicas]) as nginx:
         yield nginx
 
 

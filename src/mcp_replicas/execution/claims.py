@@ -13,7 +13,7 @@ from ..redis.commands import unawaited
 from ..redis.lua import Constants
 from ..settings import Settings
 from .attempt import Attempt
-from .following import Follower, NoResult, Stored
+from .following import OWNER_DIED, Follower, NoResult, Stored
 from .idempotency import IdempotencyKey
 from .log import CallLogs, Place
 from .replay import TOO_LATE
@@ -78,7 +78,7 @@ class Claims:
             if reply[0] == b"done" and attempt.dead_owner is None:
                 return bytes(reply[1])
             if reply[1] == attempt.dead_owner:  # the tool is not replayable in this release
-                raise OutcomeUnknown(NoResult(reply[1]).cause)
+                raise OutcomeUnknown(OWNER_DIED)
             if attempt.may_be_followed:
                 raise OwnedElsewhere
             ending = await self._follow(attempt)

@@ -17,7 +17,9 @@ _FIRST_POLL_SECONDS = 0.02
 _LONGEST_POLL_SECONDS = 0.25
 
 _NOT_KEPT = "the call ran, but its result was not kept (MCP_REPLICAS_RESULT_BYTES, MCP_REPLICAS_RECORD_BYTES)"
-_DIED = "the worker that ran this call died or gave it up, or the call is no longer kept (MCP_REPLICAS_RECORD_SECONDS)"
+OWNER_DIED = (
+    "the worker that ran this call died or gave it up, or the call is no longer kept (MCP_REPLICAS_RECORD_SECONDS)"
+)
 
 
 class Logged(NamedTuple):
@@ -37,7 +39,7 @@ class NoResult(NamedTuple):
     """No result will come from `owner`, which another attempt may now replace. `cause` is for the client."""
 
     owner: bytes
-    cause: str = _DIED
+    cause: str = OWNER_DIED
     has_started: bool = True
     is_final: bool = False  # the call has ended under an idempotency key, and a repeat does not run it again
 

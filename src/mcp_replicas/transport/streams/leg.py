@@ -24,7 +24,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ... import metrics
 from ...execution.attempt import Attempt
-from ...execution.following import Dismissed, Follower, Logged, NoResult, Stored
+from ...execution.following import Dismissed, Ending, Follower, Logged, NoResult
 from ...execution.journal import Journal
 from ...execution.log import Entry, Place
 from ...outcomes import Unavailable
@@ -65,7 +65,7 @@ class Leg:
     def __init__(self, scope: Scope, receive: Receive, send: Send, app: ASGIApp, parts: StreamParts) -> None:
         stamp: LegStamp = scope.pop(LEG_KEY)
         self._attempt: Attempt
-        self._headers, self._attempt = scope.pop(SCOPE_KEY)
+        _, self._attempt = scope.pop(SCOPE_KEY)
         self._ticket = ticket = stamp.ticket
         self.caller = ticket.caller
         self._scope = scope
@@ -147,7 +147,7 @@ class Leg:
     def _event(self, message: bytes, offset: int | None) -> bytes:
         return sse_event(_as_text(message), f"{self._name}.{offset}" if self._name and offset else "")
 
-    def _text_of_ending(self, ending: Logged | Stored | NoResult | Dismissed) -> bytes:
+    def _text_of_ending(self, ending: Ending) -> bytes:
         """nginx itself adds the blank line that ends the last event."""
         if isinstance(ending, Dismissed):
             return _DONE if ending.is_over else b""
